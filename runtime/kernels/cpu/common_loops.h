@@ -1,0 +1,207 @@
+// The loops that the compiler vectorises well enough, included by each instruction set's file.
+// All of it has internal linkage and calls no library template: the linker could otherwise hand
+// one set's code to another.
+#pragma once
+
+#include <cstring>
+
+#include "instruction_set.h"
+
+namespace mobe::cpu {
+namespace {
+
+template <class To>
+To load(const void* address) {
+  To value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class To, class From>
+To bits(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+int64_t at(const int32_t* order, int64_t step) { return order ? order[step] : step; }
+
+// Adding this leaves a small float's nearest integer in the low bits of the sum.
+constexpr float kRounder = 12582912.0f;
+
+constexpr int kLine = 64;
+
+// What one pass over a panel should fetch beside each tile, so that memory stays busy.
+template <int TileBytes>
+class Prefetcher {
+ public:
+  Prefetcher(const Panel& panel, int pass, int passes)
+      : panel_(panel),
+        streaming_(passes == 1),
+        first_(kLines * pass / passes),
+        last_(kLines * (pass + 1) / passes) {}
+
+  void operator()(int64_t step) const {
+    if (streaming_) {
+      // Bound by memory: stay a few tiles ahead.
+      const int64_t ahead = step + kAhead;
+      const uintptr_t tile = ahead < panel_.steps
+                                 ? address(panel_.tiles, at(panel_.tile_order, ahead))
+                                 : address(panel_.next, ahead - panel_.steps);
+      for (int line = 0; line < kLines; ++line) fetch<3>(tile + line * kLine);
+    } else {
+      // Bound by arithmetic: each pass brings its share of the next panel nearer.
+      const uintptr_t tile = address(panel_.next, step);
+      for (int line = first_; line < last_; ++line) fetch<2>(tile + line * kLine);
+    }
+  }
+
+ private:
+  static constexpr int kLines = TileBytes / kLine;
+  static constexpr int kAhead = (4096 + TileBytes - 1) / TileBytes;
+
+  // As an integer, since it may lie past the weights' end.
+  uintptr_t address(const std::byte* tiles, int64_t tile) const {
+    return reinterpret_cast<uintptr_t>(tiles ? tiles : panel_.tiles) + tile * TileBytes;
+  }
+
+  template <int Locality>
+  static void fetch(uintptr_t line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, Locality);
+  }
+
+  const Panel& panel_;
+  bool streaming_;
+  int first_, last_;
+};
+
+template <class Kernel, int Rows = Kernel::kRows, class... Arguments>
+void run_rows(int count, const Arguments&... arguments) {
+  if constexpr (Rows > 1) {
+    if (count < Rows) return run_rows<Kernel, Rows - 1>(count, arguments...);
+  }
+  Kernel::template run<Rows>(arguments...);
+}
+
+// Passes over the panel with as many rows as `Kernel` holds in registers.
+template <class Kernel>
+void multiply(const Panel& panel, const std::byte* const* rows, int count, float* products) {
+  const int passes = (count + Kernel::kRows - 1) / Kernel::kRows;
+  for (int pass = 0, first = 0; pass < passes; ++pass) {
+    const int last = count * (pass + 1) / passes;
+    run_rows<Kernel>(last - first, panel, rows + first, products + first * kTile,
+                     Prefetcher<Kernel::kTileBytes>(panel, pass, passes));
+    first = last;
+  }
+}
+
+template <class Vector, int MostRows>
+struct FloatKernel {
+  static constexpr int kRows = MostRows;
+  static constexpr int kTileBytes = kTile * kTile * sizeof(float);
+  static constexpr int kVectors = kTile * sizeof(float) / sizeof(Vector);
+
+  template <int Rows>
+  static void run(const Panel& panel, const std::byte* const* rows, float* products,
+                  const Prefetcher<kTileBytes>& prefetch) {
+    Vector sums[Rows][kVectors] = {};
+    for (int64_t step = 0; step < panel.steps; ++step) {
+      prefetch(step);
+      const std::byte* weights = panel.tiles + at(panel.tile_order, step) * kTileBytes;
+      const int64_t first = at(panel.input_order, step) * kTile;
+      for (int column = 0; column < kTile; ++column, weights += kTile * sizeof(float)) {
+#pragma GCC unroll 16
+        for (int row = 0; row < Rows; ++row) {
+          const float input = load<float>(rows[row] + (first + column) * sizeof(float));
+#pragma GCC unroll 8
+          for (int part = 0; part < kVectors; ++part) {
+            sums[row][part] += input * load<Vector>(weights + part * sizeof(Vector));
+          }
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 8
+      for (int part = 0; part < kVectors; ++part) {
+        const Vector sum = sums[row][part];
+        std::memcpy(products + row * kTile + part * (kTile / kVectors), &sum, sizeof(Vector));
+      }
+    }
+  }
+};
+
+void copy_blocks(const float* values, int64_t count, std::byte* blocks, size_t stride) {
+  for (int64_t i = 0; i < count; ++i) {
+    std::memcpy(blocks + i * stride, values + i * kTile, kTile * sizeof(float));
+  }
+}
+
+void quantise_blocks(const float* values, int64_t count, std::byte* blocks, size_t stride) {
+  for (; count > 0; --count, values += kTile, blocks += stride) {
+    // Compared as integers, so that a NaN wins and reaches the scale.
+    int32_t peak = 0;
+#pragma omp simd reduction(max : peak)
+    for (int i = 0; i < kTile; ++i) {
+      const int32_t magnitude = bits<int32_t>(values[i]) & 0x7fffffff;
+      peak = magnitude > peak ? magnitude : peak;
+    }
+    const float largest = bits<float>(peak);
+    const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
+    auto& block = *reinterpret_cast<QuantisedBlock*>(blocks);
+    int32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < kTile; ++i) {
+      const auto level = int8_t(bits<int32_t>(values[i] * inverse + kRounder));
+      block.values[i] = level;
+      sum += level;
+    }
+    block.scale = largest * (1.0f / 127.0f);
+    block.offset = -128 * sum;
+  }
+}
+
+// exp(x) as 2^n · exp(r) with |r| <= ln(2) / 2, where seven terms of the series are exact to fp32.
+float exponential(float x) {
+  x = x < -87.0f ? -87.0f : x;
+  x = x > 87.0f ? 87.0f : x;
+  const float shifted = x * 1.44269504f + kRounder;
+  const float n = shifted - kRounder;
+  const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  float series = 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  return series * bits<float>((bits<uint32_t>(shifted) + 127) << 23);
+}
+
+void activate(float* gate, const float* up, int count) {
+#pragma omp simd
+  for (int i = 0; i < count * kTile; ++i) gate[i] *= up[i] / (1.0f + exponential(-gate[i]));
+}
+
+void accumulate(const float* products, const int32_t* rows, const float* weights, int count,
+                float* sums) {
+  for (int i = 0; i < count; ++i, products += kTile) {
+    float* sum = sums + rows[i] * kTile;
+    const float weight = weights[i];
+#pragma omp simd
+    for (int lane = 0; lane < kTile; ++lane) sum[lane] += weight * products[lane];
+  }
+}
+
+template <class Floats, class Integers>
+constexpr InstructionSet instruction_set() {
+  return {{kTile * sizeof(float), copy_blocks, multiply<Floats>},
+          {sizeof(QuantisedBlock), quantise_blocks, multiply<Integers>},
+          activate,
+          accumulate};
+}
+
+const QuantisedBlock& block_of(const std::byte* row, int64_t block) {
+  return reinterpret_cast<const QuantisedBlock*>(row)[block];
+}
+
+}  // namespace
+}  // namespace mobe::cpu

@@ -1,0 +1,227 @@
+// MoBEExperts. A factored projection is two products in turn, and no expert is ever rebuilt.
+// Every task makes whole blocks of the next product's input, and sums run in a fixed order, so
+// the result does not depend on the number of threads.
+#include <optional>
+#include <utility>
+
+#include "products.h"
+#include "routing.h"
+
+namespace mobe::cpu {
+namespace {
+
+// Activations with a row for each token (`rows` maps slots to them), or for each slot.
+struct Input {
+  const Activations* activations;
+  const int32_t* rows = nullptr;
+  bool whole_pool = false;  // a row has all of the pool's blocks, not just one expert's
+};
+
+// Of a factored projection's first product.
+Panel first_panel(const Projection& projection, int64_t expert, int64_t block) {
+  if (!projection.pool_first) return panel_of(projection.own, expert, block);
+  const int32_t* blocks = projection.blocks_of(expert);
+  Panel panel = panel_of(projection.pool, 0, blocks[block]);
+  if (block + 1 < projection.rank_blocks) {
+    panel.next = panel_of(projection.pool, 0, blocks[block + 1]).tiles;
+  }
+  return panel;
+}
+
+// Of the product that gives the projection's output.
+Panel last_panel(const Projection& projection, const Input& input, int64_t expert,
+                 int64_t position) {
+  if (projection.factored() && !projection.pool_first) {
+    Panel panel = panel_of(projection.pool, 0, position);
+    panel.steps = projection.rank_blocks;
+    panel.tile_order = projection.blocks_of(expert);
+    panel.next = nullptr;
+    return panel;
+  }
+  Panel panel = panel_of(projection.own, expert, position);
+  if (input.whole_pool) panel.input_order = projection.blocks_of(expert);
+  return panel;
+}
+
+class Chunk {
+ public:
+  Chunk(const ExpertsOperands& operands, int64_t first, int64_t tokens, const Settings& settings,
+        const Threads& threads)
+      : operands_(operands),
+        settings_(settings),
+        threads_(threads),
+        arithmetic_(arithmetic_for(operands.gate.own, settings)),
+        tokens_(tokens),
+        routing_(operands.chosen + first * operands.top_k,
+                 operands.routing + first * operands.top_k, tokens, operands.top_k,
+                 operands.experts),
+        input_(arithmetic_, operands.input + first * operands.hidden, tokens, operands.hidden,
+               threads) {}
+
+  void run(float* output) const {
+    const Activations neurons = gate_and_up();
+    const Projection& down = operands_.down;
+    if (shares_pool(down)) return down_through_shared_pool(neurons, output);
+    std::optional<Activations> inner;
+    const Input input = first_product(down, {&neurons}, inner);
+    threads_.for_each(tiles_for(operands_.hidden), [&](int64_t position) {
+      Values<kChunk> sums;
+      sum_experts(input, int64_t(routing_.experts().size()), sums, [&](int64_t i) {
+        const int64_t expert = routing_.experts()[i];
+        return std::pair(expert, last_panel(down, input, expert, position));
+      });
+      write_columns(sums.data, tokens_, position, operands_.hidden, output);
+    });
+  }
+
+ private:
+  // Only a pool that meets the hidden states does the same work for all of a token's experts.
+  bool shares_pool(const Projection& projection) const {
+    if (!projection.factored() || operands_.hidden < operands_.width) return false;
+    if (settings_.pool_way != PoolWay::kAutomatic) return settings_.pool_way == PoolWay::kShared;
+    return projection.pool_blocks() <= operands_.top_k * projection.rank_blocks;
+  }
+
+  // Calls task(expert, position) for every routed expert.
+  template <class Task>
+  void for_each_expert(int64_t positions, Task task) const {
+    threads_.for_each(int64_t(routing_.experts().size()) * positions,
+                      [&](int64_t i) { task(routing_.experts()[i / positions], i % positions); });
+  }
+
+  // The input of the projection's last product. `storage` keeps it, if it is new.
+  Input first_product(const Projection& projection, const Input& input,
+                      std::optional<Activations>& storage) const {
+    if (!projection.factored()) return input;
+    if (shares_pool(projection)) {
+      return {&storage.emplace(through_shared_pool(projection)), routing_.slot_tokens.data(), true};
+    }
+    Activations& result = storage.emplace(arithmetic_, routing_.slots(), projection.rank_blocks);
+    for_each_expert(projection.rank_blocks, [&](int64_t expert, int64_t block) {
+      const Panel panel = first_panel(projection, expert, block);
+      Values<kBatch> products;
+      in_batches(routing_.begin(expert), routing_.end(expert), [&](int64_t first, int count) {
+        input.activations->multiply(panel, input.rows, first, count, products.data);
+        result.store(products.data, first, count, block);
+      });
+    });
+    return {&result};
+  }
+
+  // Each token times those of the pool's blocks that any of its experts uses.
+  Activations through_shared_pool(const Projection& projection) const {
+    Activations result(arithmetic_, tokens_, projection.pool_blocks());
+    const Groups users = routing_.users_of_pool(projection);
+    threads_.for_each(int64_t(users.used.size()), [&](int64_t i) {
+      const int64_t block = users.used[i];
+      bool needed[kChunk];
+      std::fill_n(needed, tokens_, false);
+      for (int64_t user : users.of(block)) {
+        const int64_t expert = routing_.experts()[user / projection.rank_blocks];
+        for (int64_t slot = routing_.begin(expert); slot < routing_.end(expert); ++slot) {
+          needed[routing_.slot_tokens[slot]] = true;
+        }
+      }
+      int32_t tokens[kChunk], total = 0;
+      for (int32_t token = 0; token < tokens_; ++token) {
+        tokens[total] = token;
+        total += needed[token];
+      }
+      Panel panel = panel_of(projection.pool, 0, block);
+      if (i + 1 < int64_t(users.used.size())) {
+        panel.next = panel_of(projection.pool, 0, users.used[i + 1]).tiles;
+      }
+      Values<kBatch> products;
+      in_batches(0, total, [&](int64_t first, int count) {
+        input_.multiply(panel, tokens, first, count, products.data);
+        for (int row = 0; row < count; ++row) {
+          result.store(products.data + row * kTile, tokens[first + row], 1, block);
+        }
+      });
+    });
+    return result;
+  }
+
+  Activations gate_and_up() const {
+    const Input hidden{&input_, routing_.slot_tokens.data()};
+    std::optional<Activations> gate_storage, up_storage;
+    const Input gate = first_product(operands_.gate, hidden, gate_storage);
+    const Input up = first_product(operands_.up, hidden, up_storage);
+    const int64_t blocks = tiles_for(operands_.width);
+    Activations result(arithmetic_, routing_.slots(), blocks);
+    for_each_expert(blocks, [&](int64_t expert, int64_t block) {
+      Panel gate_panel = last_panel(operands_.gate, gate, expert, block);
+      Panel up_panel = last_panel(operands_.up, up, expert, block);
+      up_panel.next = std::exchange(gate_panel.next, up_panel.tiles);
+      Values<kBatch> gates, ups;
+      in_batches(routing_.begin(expert), routing_.end(expert), [&](int64_t first, int count) {
+        gate.activations->multiply(gate_panel, gate.rows, first, count, gates.data);
+        up.activations->multiply(up_panel, up.rows, first, count, ups.data);
+        settings_.instructions->activate(gates.data, ups.data, count);
+        result.store(gates.data, first, count, block);
+      });
+    });
+    return result;
+  }
+
+  // For each token, the weighted sum of its products with the (expert, panel) pairs of `term`.
+  template <class Term>
+  void sum_experts(const Input& input, int64_t terms, Values<kChunk>& sums, Term term) const {
+    std::fill_n(sums.data, tokens_ * kTile, 0.0f);
+    Values<kBatch> products;
+    for (int64_t i = 0; i < terms; ++i) {
+      auto [expert, panel] = term(i);
+      if (i + 1 < terms && !panel.tile_order) panel.next = term(i + 1).second.tiles;
+      const Panel& weights = panel;  // clang 15 cannot capture a structured binding
+      in_batches(routing_.begin(expert), routing_.end(expert), [&](int64_t first, int count) {
+        input.activations->multiply(weights, input.rows, first, count, products.data);
+        settings_.instructions->accumulate(products.data, &routing_.slot_tokens[first],
+                                           &routing_.slot_weights[first], count, sums.data);
+      });
+    }
+  }
+
+  // Sums a token's experts on the pool's rows first, so that the pool is multiplied once.
+  void down_through_shared_pool(const Activations& neurons, float* output) const {
+    const Projection& down = operands_.down;
+    const Groups users = routing_.users_of_pool(down);
+    const int64_t used = int64_t(users.used.size());
+    Activations summed(arithmetic_, tokens_, used);
+    threads_.for_each(used, [&](int64_t block) {
+      const auto terms = users.of(users.used[block]);
+      Values<kChunk> sums;
+      sum_experts({&neurons}, int64_t(terms.size()), sums, [&](int64_t i) {
+        const int64_t expert = routing_.experts()[terms[i] / down.rank_blocks];
+        return std::pair(expert, first_panel(down, expert, terms[i] % down.rank_blocks));
+      });
+      summed.store(sums.data, 0, tokens_, block);
+    });
+    const auto panel_at = [&](int64_t position) {
+      Panel panel = panel_of(down.pool, 0, position);
+      panel.steps = used;
+      panel.tile_order = users.used.data();
+      return panel;
+    };
+    multiply_dense(summed, tokens_, operands_.hidden, panel_at, output, threads_);
+  }
+
+  const ExpertsOperands& operands_;
+  const Settings& settings_;
+  const Threads& threads_;
+  const Arithmetic& arithmetic_;
+  const int64_t tokens_;
+  const Routing routing_;
+  const Activations input_;
+};
+
+}  // namespace
+
+void experts(const ExpertsOperands& operands, float* output, const Settings& settings,
+             const Threads& threads) {
+  for (int64_t first = 0; first < operands.tokens; first += kChunk) {
+    const int64_t tokens = std::min<int64_t>(kChunk, operands.tokens - first);
+    Chunk(operands, first, tokens, settings, threads).run(output + first * operands.hidden);
+  }
+}
+
+}  // namespace mobe::cpu

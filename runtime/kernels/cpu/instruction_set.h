@@ -1,0 +1,48 @@
+// The inner loops, once for each instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "../operands.h"
+
+namespace mobe::cpu {
+
+// 32 activations. A scale for each so few keeps an outlier from flattening the rest of its row.
+struct QuantisedBlock {
+  int8_t values[kTile];
+  float scale;
+  int32_t offset;  // -128 times the sum of the values: takes out the weights' zero point
+};
+
+// 32 rows of weights, and which of their tiles meets which block of the input.
+struct Panel {
+  const std::byte* tiles;
+  const uint16_t* scales;
+  int group_shift;
+  int64_t steps;
+  const int32_t* tile_order = nullptr;  // null: 0, 1, 2 and so on
+  const int32_t* input_order = nullptr;
+  const std::byte* next = nullptr;  // tiles to fetch meanwhile
+};
+
+struct Arithmetic {
+  size_t block_bytes;
+  // Stores `count` runs of 32 values as blocks, `stride` bytes apart.
+  void (*encode)(const float* values, int64_t count, std::byte* blocks, size_t stride);
+  // products[i] = panel · rows[i], 32 values each.
+  void (*multiply)(const Panel& panel, const std::byte* const* rows, int count, float* products);
+};
+
+struct InstructionSet {
+  Arithmetic fp32, int8;
+  // gate = silu(gate) · up, over `count` runs of 32.
+  void (*activate)(float* gate, const float* up, int count);
+  // sums[rows[i]] += weights[i] · products[i], 32 values each.
+  void (*accumulate)(const float* products, const int32_t* rows, const float* weights, int count,
+                     float* sums);
+};
+
+extern const InstructionSet kPortable, kAvx2, kAvx512;
+
+}  // namespace mobe::cpu

@@ -1,0 +1,77 @@
+// Any processor. The compiler maps these vectors to what the platform always has: SSE2 or NEON.
+#include "common_loops.h"
+
+namespace mobe::cpu {
+namespace {
+
+typedef float Floats __attribute__((vector_size(16)));
+
+float from_half(uint16_t half) {
+  const uint32_t magnitude = uint32_t(half & 0x7fff) << 13;
+  // The product moves the exponent, and gets subnormals right.
+  const float value = (half & 0x7c00) == 0x7c00 ? bits<float>(magnitude | 0x7f800000)
+                                                : bits<float>(magnitude) * 0x1p112f;
+  return half & 0x8000 ? -value : value;
+}
+
+struct Int8Kernel {
+  static constexpr int kRows = 4;
+  static constexpr int kTileBytes = kTile * kTile;
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+  typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
+  typedef int32_t Ints __attribute__((vector_size(16)));
+  typedef uint32_t UnsignedInts __attribute__((vector_size(16)));
+
+  // The two signed bytes of each 16-bit lane, each widened in place.
+  struct Bytes {
+    Shorts even, odd;
+  };
+
+  static Bytes split(UnsignedShorts pairs) { return {Shorts(pairs << 8) >> 8, Shorts(pairs) >> 8}; }
+
+  template <int Rows>
+  static void run(const Panel& panel, const std::byte* const* rows, float* products,
+                  const Prefetcher<kTileBytes>& prefetch) {
+    Floats sums[Rows][kTile / 4] = {};
+    for (int64_t step = 0; step < panel.steps; ++step) {
+      prefetch(step);
+      const int64_t tile = at(panel.tile_order, step), block = at(panel.input_order, step);
+      const std::byte* weights = panel.tiles + tile * kTileBytes;
+      const uint16_t* halves = panel.scales + (tile >> panel.group_shift) * kTile;
+      Bytes inputs[Rows][kTile / 4];
+      for (int row = 0; row < Rows; ++row) {
+        for (int quad = 0; quad < kTile / 4; ++quad) {
+          const auto four = load<int32_t>(block_of(rows[row], block).values + 4 * quad);
+          inputs[row][quad] = split(UnsignedShorts(Ints{} + four));
+        }
+      }
+      for (int part = 0; part < kTile / 4; ++part, halves += 4) {
+        Ints dots[Rows] = {};
+        for (int quad = 0; quad < kTile / 4; ++quad) {
+          const Bytes levels =
+              split(load<UnsignedShorts>(weights + quad * 128 + part * 16) ^ 0x8080);
+#pragma GCC unroll 4
+          for (int row = 0; row < Rows; ++row) {
+            // Two products of signed bytes fit in 16 bits, since no input is -128.
+            const Bytes& input = inputs[row][quad];
+            const auto pairs = UnsignedInts(levels.even * input.even + levels.odd * input.odd);
+            dots[row] += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+          }
+        }
+        const Floats scales{from_half(halves[0]), from_half(halves[1]), from_half(halves[2]),
+                            from_half(halves[3])};
+        for (int row = 0; row < Rows; ++row) {
+          const float scale = block_of(rows[row], block).scale;
+          sums[row][part] += __builtin_convertvector(dots[row], Floats) * scale * scales;
+        }
+      }
+    }
+    std::memcpy(products, sums, sizeof sums);
+  }
+};
+
+}  // namespace
+
+constinit const InstructionSet kPortable = instruction_set<FloatKernel<Floats, 2>, Int8Kernel>();
+
+}  // namespace mobe::cpu

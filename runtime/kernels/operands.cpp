@@ -1,0 +1,178 @@
+#include "operands.h"
+
+#include <algorithm>
+#include <bit>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+namespace mobe {
+namespace {
+
+constexpr int64_t kLargestSize = int64_t{1} << 24;  // of any one axis; keeps products in range
+
+using Shape = std::initializer_list<int64_t>;
+
+// An input's name in parts, joined only if there is something to report.
+struct Name {
+  const char* projection;
+  const char* matrix;
+  const char* part;
+};
+
+[[noreturn]] void refuse(Name name, const std::string& fault) {
+  throw std::invalid_argument(std::string(name.projection) + name.matrix + name.part + " " + fault);
+}
+
+std::string describe(std::span<const int64_t> shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+int64_t checked_size(int64_t size, Name name) {
+  if (size < 1 || size > kLargestSize) refuse(name, "has the size " + std::to_string(size));
+  return size;
+}
+
+int64_t axis(const Tensor& tensor, size_t position, Name name) {
+  if (!tensor) refuse(name, "is missing");
+  if (position >= tensor.shape.size()) refuse(name, "has too few axes");
+  return checked_size(tensor.shape[position], name);
+}
+
+template <class T>
+const T* data(const Tensor& tensor, ElementType type, std::span<const int64_t> shape, Name name) {
+  if (!tensor) refuse(name, "is missing");
+  if (tensor.type != type) refuse(name, "has the wrong element type");
+  if (!std::ranges::equal(tensor.shape, shape)) {
+    refuse(name, "has the shape " + describe(tensor.shape) + ", not " + describe(shape));
+  }
+  if (reinterpret_cast<uintptr_t>(tensor.data) % alignof(T)) refuse(name, "is misaligned");
+  return static_cast<const T*>(tensor.data);
+}
+
+// `experts` is 0 for a matrix that has no such axis.
+Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, int64_t blocks,
+              int64_t group_size, const char* projection, const char* kind) {
+  const auto shape = [&](const Shape& sizes) { return std::span(sizes).subspan(experts ? 0 : 1); };
+  const Name weight_name{projection, kind, "weight"}, scale_name{projection, kind, "scale"};
+  const Tensor &weight = inputs[0], &scale = inputs[1];
+  Matrix result{.panels = panels, .blocks = blocks};
+  if (weight.type != ElementType::kUint8) {
+    if (scale) refuse(scale_name, "is given for weights that are not uint8");
+    result.tiles = reinterpret_cast<const std::byte*>(
+        data<float>(weight, ElementType::kFloat, shape({experts, panels, blocks, kTile, kTile, 1}),
+                    weight_name));
+    return result;
+  }
+  if (group_size < kTile || group_size > kLargestSize ||
+      !std::has_single_bit(uint64_t(group_size))) {
+    refuse({"", "", "group_size"}, "must be 32 times a power of two");
+  }
+  result.group_shift = std::countr_zero(uint64_t(group_size / kTile));
+  result.groups = ((blocks - 1) >> result.group_shift) + 1;
+  result.tiles =
+      data<std::byte>(weight, ElementType::kUint8,
+                      shape({experts, panels, blocks, kTile / 4, kTile, 4}), weight_name);
+  result.scales = data<uint16_t>(scale, ElementType::kHalf,
+                                 shape({experts, panels, result.groups, kTile}), scale_name);
+  return result;
+}
+
+Projection projection(std::span<const Tensor> inputs, int64_t experts, int64_t out, int64_t in,
+                      bool pool_first, int64_t group_size, const char* name) {
+  const auto own = inputs.first(2), pool = inputs.subspan(2, 2);
+  const Tensor& index = inputs[4];
+  const int64_t panels = tiles_for(out), blocks = tiles_for(in);
+  Projection result;
+  if (!pool[0] && !pool[1] && !index) {
+    result.own = matrix(own, experts, panels, blocks, group_size, name, "");
+    return result;
+  }
+  const Name index_name{name, "", "index"};
+  const int64_t rank = axis(index, 1, index_name);
+  const int64_t size = axis(pool[0], pool_first ? 0 : 1, {name, "pool_", "weight"});
+  result.pool_first = pool_first;
+  result.rank_blocks = rank;
+  result.index = data<int32_t>(index, ElementType::kInt32, Shape{experts, rank}, index_name);
+  if (pool_first) {
+    result.pool = matrix(pool, 0, size, blocks, group_size, name, "pool_");
+    result.own = matrix(own, experts, panels, rank, group_size, name, "");
+  } else {
+    result.own = matrix(own, experts, rank, blocks, group_size, name, "");
+    result.pool = matrix(pool, 0, panels, size, group_size, name, "pool_");
+  }
+  if (result.pool.quantised() != result.own.quantised()) {
+    refuse({name, "pool_", "weight"}, "mixes fp32 and quantised weights");
+  }
+  uint32_t largest = 0;  // unsigned, so that a negative index counts as huge
+  for (int32_t block : std::span(result.index, experts * rank)) {
+    largest = std::max(largest, uint32_t(block));
+  }
+  if (largest >= size) refuse(index_name, "points outside the pool");
+  return result;
+}
+
+// The product of all axes but the last.
+int64_t token_count(const Tensor& tensor) {
+  int64_t count = 1;
+  for (int64_t size : tensor.shape.first(tensor.shape.size() - 1)) count *= size;
+  return count;
+}
+
+int64_t last_axis(const Tensor& tensor, Name name) {
+  return axis(tensor, tensor.shape.size() - 1, name);
+}
+
+}  // namespace
+
+LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size) {
+  const Name hidden{"", "", "hidden"};
+  const int64_t in = last_axis(inputs[0], hidden);
+  checked_size(out, {"", "", "features"});
+  return {data<float>(inputs[0], ElementType::kFloat, inputs[0].shape, hidden),
+          token_count(inputs[0]), in, out,
+          matrix(inputs.subspan(1), 0, tiles_for(out), tiles_for(in), group_size, "", "")};
+}
+
+ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width,
+                                 int64_t group_size) {
+  const Name hidden_name{"", "", "hidden"}, experts_name{"", "", "experts"};
+  const Tensor &input = inputs[0], &chosen = inputs[1];
+  ExpertsOperands result{};
+  const int64_t hidden = result.hidden = last_axis(input, hidden_name);
+  result.width = checked_size(width, {"", "", "width"});
+  result.top_k = last_axis(chosen, experts_name);
+  result.experts = axis(inputs[3], 0, {"gate_", "", "weight"});
+  result.tokens = token_count(input);
+  if (!std::ranges::equal(input.shape.first(input.shape.size() - 1),
+                          chosen.shape.first(chosen.shape.size() - 1))) {
+    refuse(experts_name,
+           "has the shape " + describe(chosen.shape) + ", but hidden has " + describe(input.shape));
+  }
+  if (result.top_k > result.experts) refuse(experts_name, "picks more experts than there are");
+  result.input = data<float>(input, ElementType::kFloat, input.shape, hidden_name);
+  result.chosen = data<int64_t>(chosen, ElementType::kInt64, chosen.shape, experts_name);
+  result.routing = data<float>(inputs[2], ElementType::kFloat, chosen.shape, {"", "", "routing"});
+  for (int64_t expert : std::span(result.chosen, result.tokens * result.top_k)) {
+    if (expert < 0 || expert >= result.experts) {
+      refuse(experts_name, "holds " + std::to_string(expert) + ", which is not an expert");
+    }
+  }
+  const auto part = [&](size_t i) {
+    return inputs.subspan(3 + i * kProjectionInputs, kProjectionInputs);
+  };
+  const bool along_hidden = hidden >= width;
+  const int64_t experts = result.experts;
+  result.gate = projection(part(0), experts, width, hidden, along_hidden, group_size, "gate_");
+  result.up = projection(part(1), experts, width, hidden, along_hidden, group_size, "up_");
+  result.down = projection(part(2), experts, hidden, width, !along_hidden, group_size, "down_");
+  const bool quantised = result.gate.own.quantised();
+  if (result.up.own.quantised() != quantised || result.down.own.quantised() != quantised) {
+    refuse({"", "", "the node"}, "mixes fp32 and quantised weights");
+  }
+  return result;
+}
+
+}  // namespace mobe

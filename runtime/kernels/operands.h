@@ -1,0 +1,73 @@
+// The operators' inputs, checked so that no shape or index can lead a kernel out of bounds.
+// docs/formats.md defines them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace mobe {
+
+constexpr int kTile = 32;
+
+constexpr int64_t tiles_for(int64_t size) { return (size + kTile - 1) / kTile; }
+
+// ONNX's own numbers.
+enum class ElementType { kAny = 0, kFloat = 1, kUint8 = 2, kInt32 = 6, kInt64 = 7, kHalf = 10 };
+
+struct Tensor {
+  ElementType type = ElementType::kAny;  // kAny: the input is absent
+  std::span<const int64_t> shape;
+  const void* data = nullptr;
+
+  explicit operator bool() const { return type != ElementType::kAny; }
+};
+
+// A panel is 32 rows of a matrix: one tile for each block of 32 columns.
+struct Matrix {
+  const std::byte* tiles = nullptr;
+  const uint16_t* scales = nullptr;  // fp16; null for fp32 weights
+  int64_t panels = 0;                // of one expert
+  int64_t blocks = 0;
+  int64_t groups = 0;
+  int group_shift = 0;  // a block's scales are those of group `block >> group_shift`
+
+  bool quantised() const { return scales != nullptr; }
+  int64_t tile_bytes() const { return kTile * kTile * (quantised() ? 1 : 4); }
+};
+
+struct Projection {
+  Matrix own;  // the experts' whole matrices, or their coefficients
+  Matrix pool;
+  const int32_t* index = nullptr;  // [experts, rank_blocks]; null if not factored
+  int64_t rank_blocks = 0;
+  bool pool_first = false;
+
+  bool factored() const { return index != nullptr; }
+  int64_t pool_blocks() const { return pool_first ? pool.panels : pool.blocks; }
+  const int32_t* blocks_of(int64_t expert) const { return index + expert * rank_blocks; }
+};
+
+struct LinearOperands {
+  const float* input;  // [tokens, in]
+  int64_t tokens, in, out;
+  Matrix matrix;
+};
+
+struct ExpertsOperands {
+  const float* input;     // [tokens, hidden]
+  const int64_t* chosen;  // [tokens, top_k]
+  const float* routing;   // [tokens, top_k]
+  int64_t tokens, hidden, width, experts, top_k;
+  Projection gate, up, down;
+};
+
+constexpr size_t kLinearInputs = 3;
+constexpr size_t kProjectionInputs = 5;
+constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs;
+
+// These throw std::invalid_argument, naming the input at fault.
+LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size);
+ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size);
+
+}  // namespace mobe

@@ -1,0 +1,73 @@
+"""What an exported file promises, for its writer and its readers. docs/formats.md describes it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mobe_runtime.errors import MobeError
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "mobe.format_version"
+
+DOMAIN = "ai.mobe"
+DOMAIN_VERSION = 1
+EXPERTS_OP = "MoBEExperts"
+LINEAR_OP = "MoBELinear"
+TILE = 32  # packed matrices are made of square tiles of this side
+
+# The operators' inputs, in order. runtime/kernels/operators.cpp reads the same.
+MATRIX_INPUTS = ("weight", "scale")
+PROJECTION_INPUTS = (*MATRIX_INPUTS, "pool_weight", "pool_scale", "index")
+LINEAR_INPUTS = ("hidden", *MATRIX_INPUTS)
+EXPERTS_INPUTS = (
+    "hidden",
+    "experts",
+    "routing",
+    *(f"{name}_{part}" for name in ("gate", "up", "down") for part in PROJECTION_INPUTS),
+)
+
+INPUT_IDS = "input_ids"
+ATTENTION_MASK = "attention_mask"
+POSITION_IDS = "position_ids"
+LOGITS_TO_KEEP = "logits_to_keep"
+LOGITS = "logits"
+PAST = "past_key_values."
+PRESENT = "present."
+
+
+def data_path(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """All that generating needs beside the graph. It travels in the model's metadata."""
+
+    tokenizer: str  # the text of a tokenizer.json
+    chat_template: str | None
+    special_tokens: dict[str, str]  # bos_token and the like, for the template
+    stop_tokens: list[int]
+    sampling: dict[str, float]  # the model's own defaults
+    context_length: int
+
+    def to_properties(self) -> dict[str, str]:
+        fields = {f"mobe.{key}": json.dumps(value) for key, value in asdict(self).items()}
+        return {_VERSION_KEY: str(FORMAT_VERSION)} | fields
+
+    @classmethod
+    def from_properties(cls, properties: Mapping[str, str], path: Path) -> "Metadata":
+        version = properties.get(_VERSION_KEY)
+        if version is None:
+            raise MobeError(f"{path} was not made by mobe-export: it has no {_VERSION_KEY}.")
+        if version != str(FORMAT_VERSION):
+            raise MobeError(
+                f"{path} has format version {version}, and this release reads version "
+                f"{FORMAT_VERSION}. Upgrade mobe-export."
+            )
+        try:
+            return cls(
+                **{key: json.loads(properties[f"mobe.{key}"]) for key in cls.__annotations__}
+            )
+        except (KeyError, ValueError) as error:
+            raise MobeError(f"The metadata of {path} is damaged: {error}.") from error
