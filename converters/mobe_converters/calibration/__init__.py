@@ -1,0 +1,1 @@
+"""Calibration text, and what the model does on it."""

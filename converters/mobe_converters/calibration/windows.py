@@ -1,0 +1,79 @@
+"""Documents to windows of tokens."""
+
+import heapq
+import random
+from collections.abc import Iterable
+from datetime import datetime
+
+import torch
+
+from mobe_converters.calibration.documents import HELD_OUT, Document, read_documents, read_file
+from mobe_runtime.contract import Metadata
+from mobe_runtime.errors import MobeError
+from mobe_runtime.text import TextCodec
+
+_WINDOW = 512
+_FEWEST_TOKENS = 32
+_CHARACTERS_PER_TOKEN = 12  # well above any real text's
+_TEMPLATE_DATE = datetime(2025, 1, 1)  # chat templates print the date; results must not vary by it
+
+
+def _plain(document: Document) -> str:
+    if isinstance(document, str):
+        return document
+    return "\n\n".join(message["content"] for message in document)
+
+
+def _sample(documents: Iterable[Document], characters: int, seed: int) -> list[Document]:
+    """A shuffled sample from all of the source, in memory that does not grow with it."""
+    generator = random.Random(seed)
+    kept: list[tuple[float, int, int, Document]] = []
+    total = 0
+    for number, document in enumerate(documents):
+        if size := len(_plain(document).strip()):
+            cut = document[:characters] if isinstance(document, str) else document
+            heapq.heappush(kept, (-generator.random(), number, size, cut))
+            total += size
+            while total - kept[0][2] >= characters:
+                total -= heapq.heappop(kept)[2]
+    return [entry[-1] for entry in sorted(kept, reverse=True)]
+
+
+def _windows(
+    documents: Iterable[Document], metadata: Metadata, vocabulary: int, tokens: int, seed: int
+) -> torch.Tensor:
+    codec = TextCodec(metadata)
+    stream: list[int] = []
+    for document in _sample(documents, tokens * _CHARACTERS_PER_TOKEN, seed):
+        if len(stream) >= tokens:
+            break
+        if isinstance(document, list) and codec.has_chat_template:
+            stream += codec.encode_chat(document, reply=False, now=_TEMPLATE_DATE)
+        else:
+            stream += codec.encode(_plain(document)) + metadata.stop_tokens[-1:]
+    if max(stream, default=0) >= vocabulary:
+        raise MobeError(
+            f"tokenizer.json gives the token {max(stream)}, but vocab_size in config.json is "
+            f"{vocabulary}. They are from different models."
+        )
+    length = max(1, min(_WINDOW, metadata.context_length, len(stream), tokens))
+    count = min(len(stream), tokens) // length
+    return torch.tensor(stream[: count * length], dtype=torch.long).view(count, length)
+
+
+def calibration_windows(
+    source: str | None, metadata: Metadata, vocabulary: int, tokens: int, seed: int
+) -> torch.Tensor:
+    """[windows, length], of `tokens` tokens in all or as many as the source has."""
+    windows = _windows(read_documents(source), metadata, vocabulary, tokens, seed)
+    if windows.numel() < _FEWEST_TOKENS:
+        raise MobeError(
+            f"--calibration {source} has only {windows.numel()} tokens of text. "
+            f"About {tokens:,} serve best."
+        )
+    return windows
+
+
+def held_out_windows(metadata: Metadata, vocabulary: int, tokens: int) -> torch.Tensor:
+    """Built-in text that calibration never sees."""
+    return _windows(read_file(HELD_OUT), metadata, vocabulary, tokens, seed=0)

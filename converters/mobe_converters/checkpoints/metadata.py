@@ -1,0 +1,54 @@
+"""A checkpoint's tokenizer, chat template and generation settings."""
+
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.files import read_json
+from mobe_runtime.contract import Metadata
+from mobe_runtime.errors import MobeError
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.folder
+    files = checkpoint.companions()
+    # With no vocabulary transformers makes an empty tokenizer, and says nothing.
+    if not any(file.name in ("tokenizer.json", "vocab.json") for file in files):
+        raise MobeError(f"{folder / 'tokenizer.json'} is missing.")
+    for file in files:
+        if file.suffix == ".json":
+            read_json(file)  # names the file that is cut short, which transformers does not
+    try:
+        return AutoTokenizer.from_pretrained(
+            folder, config=checkpoint.config, trust_remote_code=False
+        )
+    except Exception as error:  # tokenizers raises bare exceptions
+        cause = str(error).partition("\n")[0]
+        raise MobeError(f"Cannot load the tokenizer in {folder}: {cause}") from error
+
+
+def _token_ids(value: int | list[int] | None) -> list[int]:
+    return [value] if isinstance(value, int) else value or []
+
+
+def read_metadata(checkpoint: Checkpoint) -> Metadata:
+    tokenizer = _load_tokenizer(checkpoint)
+    path = checkpoint.folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    stops = _token_ids(generation.get("eos_token_id", checkpoint.config.eos_token_id))
+    sampling = {"temperature": 0.0}
+    if generation.get("do_sample"):
+        # What transformers assumes where the file is silent.
+        defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
+        given = {key: generation[key] for key in defaults if generation.get(key) is not None}
+        sampling = defaults | given
+    template = tokenizer.chat_template
+    return Metadata(
+        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        stop_tokens=list(dict.fromkeys(stops + _token_ids(tokenizer.eos_token_id))),
+        sampling=sampling,
+        context_length=checkpoint.config.max_position_embeddings,
+    )

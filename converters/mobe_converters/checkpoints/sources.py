@@ -1,0 +1,78 @@
+"""From what the user typed to an open checkpoint."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from mobe_converters.checkpoints.checkpoint import (
+    COMPANION_FILES,
+    CONFIG_FILE,
+    Checkpoint,
+    PlainCheckpoint,
+)
+from mobe_converters.checkpoints.mobe import MODEL_TYPE, MobeCheckpoint, base_settings
+from mobe_converters.checkpoints.store import INDEX_FILE
+from mobe_converters.families import find_family
+from mobe_converters.files import read_json
+from mobe_runtime.errors import MobeError
+
+SHORT_NAMES = {
+    "deepseek-v3": "deepseek-ai/DeepSeek-V3",
+    "granite-1b": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite-3b": "ibm-granite/granite-3.1-3b-a800m-instruct",
+    "qwen3-30b": "Qwen/Qwen3-30B-A3B",
+    "qwen3-235b": "Qwen/Qwen3-235B-A22B",
+}
+
+
+def open_source(source: str | Path) -> Checkpoint:
+    """`source` is a folder, a hub id or a short name. A folder of that name wins."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return open_folder(folder)
+    if folder.exists():
+        raise MobeError(f"--in {source} is a file. Pass the folder that holds {CONFIG_FILE}.")
+    return open_folder(_download(SHORT_NAMES.get(str(source).lower(), str(source))))
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    config = read_json(folder / CONFIG_FILE)
+    if config.get("model_type") == MODEL_TYPE:
+        return MobeCheckpoint(folder, config)
+    return PlainCheckpoint(folder, config)
+
+
+def source_record(folder: Path) -> dict[str, str | None]:
+    """The hub id and commit of a folder in the hub's cache; of any other, its name alone."""
+    folder = folder.resolve()
+    repository = folder.parent.parent.name
+    if folder.parent.name == "snapshots" and repository.startswith("models--"):
+        return {"name": "/".join(repository.split("--")[1:]), "revision": folder.name}
+    return {"name": folder.name, "revision": None}
+
+
+def _download(repository: str) -> Path:
+    try:
+        # The config comes first, so that a model which will be refused costs no download.
+        config = read_json(Path(hf_hub_download(repository, CONFIG_FILE)))
+        label = f"{repository}/{CONFIG_FILE}"
+        find_family(base_settings(config, label), label)
+        wanted = [CONFIG_FILE, INDEX_FILE, "model*.safetensors", "bases-*.safetensors"]
+        return Path(snapshot_download(repository, allow_patterns=[*wanted, *COMPANION_FILES]))
+    except MobeError:
+        raise
+    except GatedRepoError as error:
+        raise MobeError(
+            f"{repository} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from error
+    except (HFValidationError, RepositoryNotFoundError) as error:
+        raise MobeError(
+            f"--in {repository} is not a folder, a model on the hub that you can read, or a "
+            f"short name ({', '.join(SHORT_NAMES)})."
+        ) from error
+    except Exception as error:  # the HTTP client's errors pass through the hub's
+        cause = str(error).partition("\n")[0]
+        raise MobeError(
+            f"--in {repository} is not a folder, and downloading it failed: {cause}"
+        ) from error

@@ -1,0 +1,1 @@
+"""The maths of the `select` form: pure functions on tensors."""

@@ -1,0 +1,200 @@
+"""Fits the `select` form to one projection of a layer's experts.
+
+Each expert's matrix W, turned to [short, long], becomes A · B with B its blocks of the pool. The
+loss is the sum of tr(G R C Rᵀ) over the residuals R = W - A · B. Given B the best A is a linear
+solve, so only the pool takes gradient steps.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mobe_converters.factoring.factors import Factors, FactorShape
+from mobe_converters.factoring.metric import Metric
+
+# Stands for rounding noise. Without it A and B partly cancel, and rounding either costs double.
+_RIDGE = 0.002
+_RATE = 0.4  # a step's size beside the pool's, which starts at unit variance
+_MOMENTUM = 0.75
+_DECAY_SHARE = 0.6  # of the steps, at the end
+_START_NOISE = 0.3
+_CPU_GROUP_ELEMENTS = 2**21  # a group of experts whose temporaries stay in the cache
+_GPU_GROUP_ELEMENTS = 2**27
+
+
+@dataclass(frozen=True)
+class Fit:
+    factors: Factors
+    loss: float  # with calibration, an estimate of the KL that this matrix adds
+    relative_error: float
+
+
+class Problem:
+    """The matrices and their metric, whitened, with the longer axis last."""
+
+    def __init__(self, matrices: torch.Tensor, metric: Metric) -> None:
+        """`matrices` are [experts, width, hidden]."""
+        self._metric = metric
+        self._dtype = metric.hidden.dtype
+        self._along_hidden = matrices.shape[2] >= matrices.shape[1]
+        limit = _GPU_GROUP_ELEMENTS if matrices.is_cuda else _CPU_GROUP_ELEMENTS
+        size = max(1, limit // matrices[0].numel())
+        self._groups = [slice(start, start + size) for start in range(0, len(matrices), size)]
+        target = torch.cat([matrices[group].float() @ metric.colour for group in self._groups])
+        self._exact = target if self._along_hidden else target.mT.contiguous()
+        self._target = self._exact.to(self._dtype)
+        sides = (metric.neuron, metric.hidden)
+        self._short_metric, self._long_metric = sides if self._along_hidden else sides[::-1]
+        self._target_metric = self._target @ self._long_metric
+        self._weighted_target = self._short_metric @ self._target
+        energies = [
+            (self._weighted_target[group] * self._target_metric[group]).float().sum((1, 2))
+            for group in self._groups
+        ]
+        self.total = max(float(torch.cat(energies) @ metric.scale), 1e-30)
+        # Normalised, so that no step depends on the size of the model's gradients.
+        self._scale = (metric.scale / self.total).to(self._dtype)[:, None, None]
+
+    def _common_rows(self, rank: int) -> torch.Tensor:
+        """The orthonormal directions that matter most to all the experts together."""
+        moment = sum(
+            (
+                (self._target[group] * self._scale[group]).flatten(0, 1).mT
+                @ self._weighted_target[group].flatten(0, 1)
+            ).float()
+            for group in self._groups
+        )
+        rows: torch.Tensor = torch.linalg.eigh(moment).eigenvectors[:, -rank:].mT
+        return rows
+
+    def _solve(
+        self, rows: torch.Tensor, target: torch.Tensor, group: slice
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The best A for these rows B, and B · C; in the type of `rows`."""
+        rows_metric = rows @ self._long_metric[group].to(rows.dtype)
+        gram = (rows_metric @ rows.mT).float()
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal *= 1 + _RIDGE
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        for _ in range(16):  # bf16's rounding can outweigh the ridge
+            if not failed.any():
+                break
+            diagonal[failed > 0] *= 1.02
+            factor, failed = torch.linalg.cholesky_ex(gram)
+        solution = torch.cholesky_solve((target[group] @ rows_metric.mT).float().mT, factor)
+        return solution.mT.to(rows.dtype), rows_metric
+
+    def _loss(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> float:
+        residual = torch.baddbmm(self._exact[group].to(own.dtype), own, rows, alpha=-1)
+        residual = residual.to(self._dtype)
+        product = (self._short_metric[group] @ residual) * (residual @ self._long_metric[group])
+        return float(product.float().sum((1, 2)) @ self._metric.scale[group])
+
+    def rough_loss(self, rank: int) -> float:
+        """With one basis and no steps. It ranks matrices much as the full fit does."""
+        common = self._common_rows(rank).to(self._dtype)
+        loss = 0.0
+        for group in self._groups:
+            rows = common.expand(len(self._target[group]), -1, -1).contiguous()
+            loss += self._loss(self._solve(rows, self._target, group)[0], rows, group)
+        return max(loss, 0.0)
+
+    def _gradient(self, pool: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        gradient = torch.zeros_like(pool)
+        pool = pool.to(self._dtype)
+        for group in self._groups:
+            own, rows_metric = self._solve(pool[index[group]].flatten(1, 2), self._target, group)
+            weighted = (self._short_metric[group] @ own) * self._scale[group]
+            residual = torch.baddbmm(self._target_metric[group], own, rows_metric, beta=-1)
+            ridge = _RIDGE * (weighted * own).sum(1)[..., None]
+            parts = (weighted.mT @ residual).addcmul_(ridge, rows_metric)
+            for blocks, part in zip(index[group], parts, strict=True):
+                gradient[blocks] += part.unflatten(0, (len(blocks), -1))
+        return gradient
+
+    def fit(
+        self,
+        shape: FactorShape,
+        steps: int,
+        generator: torch.Generator,
+        dtype: torch.dtype,
+        on_step: Callable[[], None] = lambda: None,
+    ) -> Fit:
+        """The factors come back on the CPU, in `dtype`."""
+        device = self._target.device
+        index = _deal_blocks(len(self._target), shape, generator).to(device)
+        pool = _starting_pool(self._common_rows(shape.rank), shape, generator)
+        momentum = torch.zeros_like(pool)
+        bases = shape.pool_blocks // shape.rank_blocks
+        for step in range(steps):
+            rate = _RATE * min(1, (1 - step / steps) / _DECAY_SHARE)
+            gradient = _unit(self._gradient(pool, index))
+            momentum.mul_(_MOMENTUM).add_(gradient)
+            direction = gradient.add_(momentum, alpha=_MOMENTUM)
+            for rows, move in zip(
+                pool.tensor_split(bases), direction.tensor_split(bases), strict=True
+            ):
+                even = _orthogonalised(move.flatten(0, 1), self._dtype).view_as(rows)
+                rows.sub_(even, alpha=rate * rows.numel() ** 0.5)
+            on_step()
+        return self._finish(pool, index, dtype)
+
+    def _finish(self, pool: torch.Tensor, index: torch.Tensor, dtype: torch.dtype) -> Fit:
+        """Leaves the whitened space, rounds the pool, and solves A against what is stored."""
+        metric = self._metric
+        stored = pool @ metric.whiten if self._along_hidden else pool
+        # Rows of one length in the metric give products of one size, which round well together.
+        stored = stored / pool.norm(dim=-1, keepdim=True)
+        stored = (stored / stored.norm(dim=-1).mean()).to(dtype)
+        pool = stored.float() @ metric.colour if self._along_hidden else stored.float()
+        coefficients, loss = [], 0.0
+        for group in self._groups:
+            rows = pool[index[group]].flatten(1, 2)
+            own = self._solve(rows, self._exact, group)[0]
+            loss += self._loss(own, rows, group)
+            coefficients.append(
+                (own if self._along_hidden else metric.whiten @ own).to(dtype).cpu()
+            )
+        factors = Factors(torch.cat(coefficients), stored.cpu(), index.int().cpu())
+        return Fit(factors, loss, loss / self.total)
+
+
+def _unit(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor / (torch.linalg.vector_norm(tensor) + 1e-30)
+
+
+def _orthogonalised(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Evens out the singular values by Newton-Schulz iteration, as the Muon optimiser does.
+
+    A few directions dominate the raw gradient, and Adam needs five times the steps. torch's Muon
+    always computes in bf16, which is slow on most CPUs.
+    """
+    result = _unit(matrix).to(dtype)
+    for _ in range(5):
+        gram = result @ result.mT
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        result = torch.addmm(result, polynomial, result, beta=3.4445)
+    return _unit(result.float())
+
+
+def _deal_blocks(experts: int, shape: FactorShape, generator: torch.Generator) -> torch.Tensor:
+    """Position j deals the experts evenly among the blocks j, j + rank blocks, and so on."""
+    positions = []
+    for position in range(shape.rank_blocks):
+        choices = torch.arange(position, shape.pool_blocks, shape.rank_blocks)
+        positions.append(choices[torch.randperm(experts, generator=generator) % len(choices)])
+    return torch.stack(positions, dim=1)
+
+
+def _starting_pool(
+    common: torch.Tensor, shape: FactorShape, generator: torch.Generator
+) -> torch.Tensor:
+    """Copies of the common rows, rotated and at unit variance, with noise to set them apart."""
+    rank, long = common.shape
+    rotation = torch.linalg.qr(torch.randn(rank, rank, generator=generator).to(common.device)).Q
+    basis = (rotation @ common * long**0.5).unflatten(0, (shape.rank_blocks, shape.block))
+    copies = basis[torch.arange(shape.pool_blocks) % shape.rank_blocks]
+    noise = torch.randn(copies.shape, generator=generator).to(common.device)
+    pool: torch.Tensor = copies + _START_NOISE * noise
+    return pool

@@ -1,0 +1,188 @@
+"""How much each direction of an error in an expert's matrix changes the model's output.
+
+An error E, [width, hidden], costs scale · tr(N E H Eᵀ) nats of KL a token. H is a covariance
+over the hidden axis and N one over the expert's neurons: of inputs on the side where the
+matrix reads, and of gradients on the side where it writes.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from mobe_converters.geometry import Geometry
+
+_TEMPERING = 0.75  # keeps a few tokens from dominating a covariance
+_TOKEN_CAP = 0.99
+_SCALE_CAP = 0.999
+_SCALE_FLOOR = 0.02  # of the layer's mean, so that an expert which saw no text is still fitted
+_OWN_HIDDEN_SHARE = 0.7  # the rest is the layer's
+_HIDDEN_DAMPING = 0.5
+_NEURON_CORRELATION = 0.6
+_NEURON_DAMPING = 0.1
+_TINY = 1e-30
+
+
+class Trace(NamedTuple):
+    """What one MoE block saw of the calibration text."""
+
+    hidden: torch.Tensor  # [tokens, hidden]
+    experts: torch.Tensor  # [tokens, top k]
+    weights: torch.Tensor  # [tokens, top k]
+    gradient: torch.Tensor  # [tokens, hidden], at the block's output
+
+
+@dataclass(frozen=True)
+class Metric:
+    """H is colour · hidden · colour. Whitened so, it is well conditioned, and bf16 can hold it."""
+
+    colour: torch.Tensor  # [hidden, hidden], symmetric
+    whiten: torch.Tensor  # its inverse
+    hidden: torch.Tensor  # [experts, hidden, hidden]
+    neuron: torch.Tensor  # [experts, width, width]
+    scale: torch.Tensor  # [experts]
+
+
+def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Metric:
+    """With no calibration text, the plain squared error of the weights."""
+    identity = torch.eye(geometry.hidden, device=device)
+    neuron = torch.eye(geometry.width, device=device, dtype=dtype)
+    return Metric(
+        colour=identity,
+        whiten=identity,
+        hidden=identity.to(dtype).expand(geometry.experts, -1, -1),
+        neuron=neuron.expand(geometry.experts, -1, -1),
+        scale=torch.ones(geometry.experts, device=device),
+    )
+
+
+def _energy(vectors: torch.Tensor) -> torch.Tensor:
+    energy: torch.Tensor = torch.linalg.vector_norm(vectors, dim=1).float().square()
+    return energy
+
+
+def _capped(values: torch.Tensor, quantile: float) -> torch.Tensor:
+    if not len(values):
+        return values
+    return values.clamp(max=values.kthvalue(1 + int(quantile * (len(values) - 1))).values)
+
+
+def _shares(importance: torch.Tensor) -> torch.Tensor:
+    tempered = _capped(importance, _TOKEN_CAP).pow(_TEMPERING)
+    return tempered / (tempered.sum() + _TINY)
+
+
+def _covariance(vectors: torch.Tensor, energy: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """Of the vectors divided by the roots of their energies."""
+    scaled = vectors * (shares / (energy + _TINY)).sqrt().to(vectors.dtype)[:, None]
+    return (scaled.mT @ scaled).float()
+
+
+def _trust(tokens: int, size: int) -> float:
+    """How far to believe a covariance of so few tokens. At none, it is all fallback."""
+    return tokens / (tokens + size / 8)
+
+
+class _HiddenSide:
+    """Inputs or output gradients of a block, whitened by their covariance over the layer."""
+
+    def __init__(self, vectors: torch.Tensor, importance: torch.Tensor, dtype: torch.dtype) -> None:
+        self.energy = _energy(vectors)
+        pieces = zip(
+            *(x.split(4096) for x in (vectors, self.energy, _shares(importance))), strict=True
+        )
+        size = vectors.shape[1]
+        layer = torch.zeros(size, size, device=vectors.device)
+        for piece, energy, shares in pieces:
+            layer += _covariance(piece.float(), energy, shares)
+        damping = _HIDDEN_DAMPING * layer.diagonal().median().clamp(min=1e-3 / size)
+        values, axes = torch.linalg.eigh(layer)
+        roots = (values.clamp(min=0) + damping).sqrt()
+        self.colour = (axes * roots) @ axes.mT
+        self.whiten = (axes / roots) @ axes.mT
+        self._whitened = vectors.to(dtype) @ self.whiten.to(dtype)
+
+    def covariance(self, tokens: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+        own = _OWN_HIDDEN_SHARE * _trust(len(tokens), len(self.colour))
+        result = _covariance(self._whitened[tokens], self.energy[tokens], own * _shares(importance))
+        result.diagonal().add_(1 - own)
+        return result
+
+
+def _neuron_covariance(
+    vectors: torch.Tensor, energy: torch.Tensor, importance: torch.Tensor
+) -> torch.Tensor:
+    size = vectors.shape[1]
+    trust = _trust(len(vectors), size)
+    result = _covariance(vectors, energy, trust * _shares(importance))
+    diagonal = result.diagonal() + (1 - trust) / size
+    result *= _NEURON_CORRELATION
+    result.diagonal().copy_(diagonal + _NEURON_DAMPING * diagonal.median().clamp(min=1e-3 / size))
+    return result
+
+
+def _neuron_vectors(
+    hidden: torch.Tensor, gradient: torch.Tensor, matrices: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """For one expert: the gradients at gate's and up's outputs, and down's input."""
+    gate, up = hidden @ matrices["gate"].mT, hidden @ matrices["up"].mT
+    activated = functional.silu(gate)
+    at_neurons = gradient @ matrices["down"]
+    return {
+        "gate": torch.ops.aten.silu_backward(at_neurons * up, gate),
+        "up": at_neurons * activated,
+        "down": activated * up,
+    }
+
+
+def measure_metrics(
+    trace: Trace,
+    matrices: Mapping[str, torch.Tensor],
+    projections: Collection[str],
+    dtype: torch.dtype,
+) -> dict[str, Metric]:
+    """`matrices` are gate, up and down, each [experts, out, in]."""
+    experts, width, size = matrices["gate"].shape
+    empty = partial(trace.hidden.new_empty, dtype=dtype)
+    overall = _energy(trace.hidden) * _energy(trace.gradient)
+    # Gate and up read the same vectors, so they share one hidden covariance.
+    groups = [
+        (_HiddenSide(vectors, overall, dtype), names, empty((experts, size, size)))
+        for vectors, names in ((trace.hidden, ("gate", "up")), (trace.gradient, ("down",)))
+        if any(name in projections for name in names)
+    ]
+    neuron = {name: empty((experts, width, width)) for name in projections}
+    scale = {name: overall.new_empty(experts) for name in projections}
+    for expert in range(experts):
+        tokens, slots = torch.where(trace.experts == expert)
+        vectors = _neuron_vectors(
+            trace.hidden[tokens].to(dtype),
+            trace.gradient[tokens].to(dtype),
+            {name: stack[expert].to(dtype) for name, stack in matrices.items()},
+        )
+        routing = trace.weights[tokens, slots].square()
+        for side, names, hidden in groups:
+            energy = {name: _energy(vectors[name]) for name in names}
+            importance = {name: routing * side.energy[tokens] * energy[name] for name in names}
+            hidden[expert] = side.covariance(tokens, torch.stack([*importance.values()]).sum(0))
+            for name in neuron.keys() & names:
+                neuron[name][expert] = _neuron_covariance(
+                    vectors[name], energy[name], importance[name]
+                )
+                scale[name][expert] = _capped(importance[name], _SCALE_CAP).sum()
+    return {
+        name: Metric(
+            side.colour,
+            side.whiten,
+            hidden,
+            neuron[name],
+            scale[name].clamp(min=_SCALE_FLOOR * scale[name].mean() + _TINY)
+            / (2 * len(trace.hidden)),
+        )
+        for side, names, hidden in groups
+        for name in names
+        if name in projections
+    }

@@ -1,0 +1,129 @@
+"""transformers' own forward pass, with one layer's weights in memory at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from mobe_converters.checkpoints.checkpoint import EMBEDDING, OUTPUT_HEAD, Checkpoint
+from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
+from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.progress import Progress
+
+_BATCH_TOKENS = 2048
+_GROUPED_MM_ALIGNMENT = 8
+
+
+class _Tap(nn.Module):
+    """Stands in for a layer: records what the model passes it, and answers with `output`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.output: torch.Tensor | None = None
+
+    def forward(self, hidden: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        self.hidden, self.arguments = hidden, arguments
+        return hidden if self.output is None else self.output
+
+
+class LayerwiseModel:
+    """Runs windows of equal length. States are [windows, length, hidden], on the CPU."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+        geometry = checkpoint.geometry
+        aligned = not any(size % _GROUPED_MM_ALIGNMENT for size in (geometry.short, geometry.long))
+        # Grouped products are the faster in bf16, and the slower in fp32.
+        experts = "grouped_mm" if dtype == torch.bfloat16 and aligned else "eager"
+        self._model = checkpoint.new_skeleton(dtype=dtype, experts_implementation=experts)
+        self._model.model.rotary_emb.to(device)
+        self._layers = self._model.model.layers
+        # With taps for layers, the model's own code still scales, masks and rotates.
+        self._taps = [_Tap() for _ in checkpoint.layers]
+        self._model.model.layers = nn.ModuleList(self._taps)
+
+    @staticmethod
+    def batches(states: torch.Tensor) -> list[slice]:
+        size = max(1, _BATCH_TOKENS // states.shape[1])
+        return [slice(start, start + size) for start in range(0, len(states), size)]
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    @contextmanager
+    def _loaded(self, module: nn.Module, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
+        for name in list(tensors):
+            owner, _, attribute = name.rpartition(".")
+            weight = nn.Parameter(self.place(tensors.pop(name)), requires_grad=False)
+            setattr(module.get_submodule(owner), attribute, weight)
+        try:
+            yield
+        finally:
+            for owner_module in module.modules():
+                for attribute, weight in list(owner_module.named_parameters(recurse=False)):
+                    setattr(owner_module, attribute, nn.Parameter(weight.to("meta"), False))
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The first layer's input. It also fixes the length of the windows for what follows."""
+        self._taps[-1].output = None
+        names = [name for name in self.checkpoint.names(None) if name != OUTPUT_HEAD]
+        states = []
+        with self._loaded(self._model, {name: self.checkpoint.tensor(name) for name in names}):
+            # One window at a time leaves masks and angles that broadcast over any batch.
+            for window in tokens.split(1):
+                self._model.model(input_ids=window.to(self.device), use_cache=False)
+                states.append(self._taps[0].hidden.cpu())
+        return torch.cat(states)
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[nn.Module]:
+        """Holds a layer's weights, for `run`."""
+        checkpoint = self.checkpoint
+        tensors = {
+            name.split(".", 3)[3]: checkpoint.tensor(name) for name in checkpoint.names(index)
+        }
+        if index in checkpoint.moe_layers:
+            tensors |= MODULE_LAYOUT.tensors(
+                checkpoint.family.block,
+                {name: self.place(checkpoint.dense_experts(index, name)) for name in PROJECTIONS},
+            )
+        with self._loaded(self._layers[index], tensors):
+            yield self._layers[index]
+
+    def run(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self._layers[index](hidden, **self._taps[index].arguments)
+        return output
+
+    def advance(self, index: int, states: torch.Tensor) -> torch.Tensor:
+        """All the windows through one layer."""
+        result = torch.empty_like(states)
+        with self.layer(index):
+            for batch in self.batches(states):
+                result[batch] = self.run(index, self.place(states[batch]))
+        return result
+
+    def final_states(self, tokens: torch.Tensor, progress: Progress) -> torch.Tensor:
+        states = self.embed(tokens)
+        for index in self.checkpoint.layers:
+            states = self.advance(index, states)
+            progress.advance()
+        return states
+
+    @contextmanager
+    def head(self) -> Iterator[None]:
+        """Holds the last norm and the output head, for `logits`."""
+        checkpoint = self.checkpoint
+        names = [name for name in checkpoint.names(None) if name not in (EMBEDDING, OUTPUT_HEAD)]
+        tensors = {name: checkpoint.tensor(name) for name in names}
+        with self._loaded(
+            self._model, tensors | {OUTPUT_HEAD: checkpoint.tensor(checkpoint.head_name)}
+        ):
+            yield
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """From the last layer's output."""
+        self._taps[-1].output = hidden
+        logits: torch.Tensor = self._model(inputs_embeds=hidden.detach(), use_cache=False).logits
+        return logits.float()

@@ -1,0 +1,205 @@
+"""The decoder's graph, for every family."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from mobe_converters.checkpoints.checkpoint import CONFIG_FILE, EMBEDDING, Checkpoint, layer_prefix
+from mobe_converters.files import writing
+from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.onnx_export.functions import FLOAT, look_up_rows
+from mobe_converters.onnx_export.graph import MICROSOFT, ModelGraph
+from mobe_converters.onnx_export.nodes import typed
+from mobe_converters.progress import Progress
+from mobe_runtime import contract
+from mobe_runtime.contract import Metadata
+from mobe_runtime.errors import MobeError
+
+_INT64 = ir.DataType.INT64
+_END = 2**62
+_MASKED = -1e30  # finite, so that a padding token, which may see nothing, gets no NaN
+_FIXED_ROTARY_TYPES = ("default", "linear", "yarn", "llama3")
+
+
+def _head_size(checkpoint: Checkpoint) -> int:
+    queries = checkpoint.shapes[f"{layer_prefix(0)}.self_attn.q_proj.weight"][0]
+    return int(queries // checkpoint.config.num_attention_heads)
+
+
+def require_exportable(checkpoint: Checkpoint) -> None:
+    path = checkpoint.folder / CONFIG_FILE
+    rotary = checkpoint.skeleton.model.rotary_emb
+    if rotary.rope_type not in _FIXED_ROTARY_TYPES:
+        raise MobeError(
+            f"{path}: the rope type {rotary.rope_type!r} cannot be exported. "
+            f"These can: {', '.join(_FIXED_ROTARY_TYPES)}."
+        )
+    if _head_size(checkpoint) % 8:
+        raise MobeError(f"{path}: ONNX Runtime's attention needs a head_dim that 8 divides.")
+    if 2 * len(rotary.inv_freq) != _head_size(checkpoint):
+        raise MobeError(f"{path}: a partial_rotary_factor cannot be exported.")
+
+
+def write_decoder(
+    checkpoint: Checkpoint, path: Path, precision: str, metadata: Metadata, progress: Progress
+) -> None:
+    data_path = contract.data_path(path)
+    with writing(data_path), data_path.open("wb") as data:
+        model = _DecoderBuilder(checkpoint, ModelGraph(data, precision)).build(metadata, progress)
+    with writing(path):
+        path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+class _DecoderBuilder:
+    def __init__(self, checkpoint: Checkpoint, graph: ModelGraph) -> None:
+        self._checkpoint, self._graph = checkpoint, graph
+        self._config, self._decoder = checkpoint.config, checkpoint.decoder
+        self._head_size = _head_size(checkpoint)
+        self._ids = typed(contract.INPUT_IDS, _INT64, ["batch", "length"])
+        mask = typed(contract.ATTENTION_MASK, _INT64, ["batch", "total_length"])
+        positions = typed(contract.POSITION_IDS, _INT64, ["batch", "length"])
+        self._inputs = [self._ids, mask, positions]
+        self._presents: list[ir.Value] = []
+        self._angles = self._rotary_angles(positions)
+        self._lengths = self._cache_lengths(mask)
+        self._bias = self._padding_bias(mask)
+
+    def build(self, metadata: Metadata, progress: Progress) -> ir.Model:
+        checkpoint, graph = self._checkpoint, self._graph
+        progress.start("Exporting", len(checkpoint.layers))
+        head = graph.matrix("model.embed_tokens", checkpoint.tensor(EMBEDDING))
+        hidden = look_up_rows(graph, head, self._ids, self._config.hidden_size)
+        hidden = graph.op("Mul", hidden, float(self._decoder.embedding_scale))
+        for layer in checkpoint.layers:
+            graph.scope = f"layers.{layer}/"
+            prefix = layer_prefix(layer)
+            normed = self._norm(hidden, f"{prefix}.input_layernorm")
+            hidden = graph.op("Add", hidden, self._attention(normed, layer))
+            normed = self._norm(hidden, f"{prefix}.post_attention_layernorm")
+            feed_forward = self._moe if layer in checkpoint.moe_layers else self._dense
+            hidden = graph.op("Add", hidden, feed_forward(normed, layer))
+            progress.advance()
+        graph.scope = ""
+        if checkpoint.head_name != EMBEDDING:
+            head = graph.matrix("lm_head", checkpoint.tensor(checkpoint.head_name))
+        normed = self._norm(self._last_positions(hidden), "model.norm", self._decoder.logit_scale)
+        logits = graph.linear(normed, head, self._config.vocab_size)
+        logits.name = contract.LOGITS
+        logits.shape = ir.Shape(["batch", "kept_length", self._config.vocab_size])
+        return graph.model(self._inputs, [logits, *self._presents], metadata.to_properties())
+
+    def _rotary_angles(self, positions: ir.Value) -> list[ir.Value]:
+        """Cosines and sines, computed at each step: tables would be as long as the context."""
+        graph, rotary = self._graph, self._checkpoint.skeleton.model.rotary_emb
+        column = graph.op("Unsqueeze", graph.cast(positions, FLOAT), [2])
+        angles = graph.op("Mul", column, rotary.inv_freq.float().numpy())
+        scale = float(rotary.attention_scaling)
+        return [graph.op("Mul", graph.op(name, angles), scale) for name in ("Cos", "Sin")]
+
+    def _cache_lengths(self, mask: ir.Value) -> list[ir.Value]:
+        """A row's new tokens end at its last 1, so rows of one cache can differ in length."""
+        graph = self._graph
+        last = graph.op("ArgMax", graph.cast(mask, FLOAT), axis=1, keepdims=0, select_last_index=1)
+        total = graph.op("Gather", graph.op("Shape", mask), 1)
+        return [graph.cast(value, ir.DataType.INT32) for value in (last, total)]
+
+    def _padding_bias(self, mask: ir.Value) -> ir.Value:
+        graph = self._graph
+        bias = graph.op("Where", graph.cast(mask, ir.DataType.BOOL), 0.0, _MASKED)
+        queries = graph.op("Concat", graph.op("Shape", self._ids, start=1), [1], axis=0)
+        return graph.op("Expand", graph.op("Unsqueeze", bias, [1, 2]), queries)
+
+    def _last_positions(self, hidden: ir.Value) -> ir.Value:
+        keep = typed(contract.LOGITS_TO_KEEP, _INT64, [1])
+        keep.const_value = ir.tensor(np.zeros(1, np.int64), name=keep.name)  # -0 keeps all
+        self._inputs.append(keep)
+        self._graph.initializers.append(keep)
+        return self._graph.op("Slice", hidden, self._graph.op("Neg", keep), [_END], [1])
+
+    def _tensor(self, name: str, scale: float = 1.0) -> torch.Tensor:
+        return self._checkpoint.tensor(name).float() * scale
+
+    def _norm(self, hidden: ir.Value, module: str, scale: float = 1.0) -> ir.Value:
+        name = f"{module}.weight"
+        weight = self._graph.weight(name, self._tensor(name, scale))
+        epsilon = float(self._config.rms_norm_eps)
+        return self._graph.op("RMSNormalization", hidden, weight, epsilon=epsilon)
+
+    def _linears(
+        self, hidden: ir.Value, parent: str, names: Sequence[str], scale: float = 1.0
+    ) -> Sequence[ir.Value]:
+        """Several modules' outputs, from one product."""
+        graph, joined = self._graph, f"{parent}.{'_'.join(names)}"
+        weights = [self._tensor(f"{parent}.{name}.weight", scale) for name in names]
+        sizes = [len(weight) for weight in weights]
+        output = graph.linear(hidden, graph.matrix(joined, torch.cat(weights)), sum(sizes))
+        if f"{parent}.{names[0]}.bias" in self._checkpoint.shapes:
+            bias = torch.cat([self._tensor(f"{parent}.{name}.bias", scale) for name in names])
+            output = graph.op("Add", output, graph.weight(f"{joined}.bias", bias))
+        if len(names) == 1:
+            return [output]
+        return graph.many(len(names), "Split", output, sizes, axis=-1)
+
+    def _rotated(self, values: ir.Value, norm: str, heads: int) -> ir.Value:
+        graph = self._graph
+        if f"{norm}.weight" in self._checkpoint.shapes:
+            by_head = graph.op("Reshape", values, [0, 0, heads, self._head_size])
+            values = graph.op("Reshape", self._norm(by_head, norm), [0, 0, heads * self._head_size])
+        # GroupQueryAttention's own rotation is wrong on left-padded rows.
+        return graph.op("RotaryEmbedding", values, *self._angles, num_heads=heads)
+
+    def _attention(self, hidden: ir.Value, layer: int) -> ir.Value:
+        module = f"{layer_prefix(layer)}.self_attn"
+        heads, cached_heads = self._config.num_attention_heads, self._config.num_key_value_heads
+        query, key, value = self._linears(hidden, module, ["q_proj", "k_proj", "v_proj"])
+        kinds = [f"{layer}.key", f"{layer}.value"]
+        shape: list[int | str] = ["batch", cached_heads, "past_length", self._head_size]
+        pasts = [typed(contract.PAST + kind, FLOAT, shape) for kind in kinds]
+        scale = self._decoder.attention_scale
+        attended, *presents = self._graph.many(
+            3,
+            "GroupQueryAttention",
+            self._rotated(query, f"{module}.q_norm", heads),
+            self._rotated(key, f"{module}.k_norm", cached_heads),
+            value,
+            *pasts,
+            *self._lengths,
+            *[None] * 3,  # its own rotation
+            self._bias,
+            domain=MICROSOFT,
+            num_heads=heads,
+            kv_num_heads=cached_heads,
+            scale=float(self._head_size**-0.5 if scale is None else scale),
+            local_window_size=self._decoder.sliding_window or -1,
+        )
+        for present, kind in zip(presents, kinds, strict=True):
+            present.name, present.dtype = contract.PRESENT + kind, FLOAT
+            present.shape = ir.Shape(["batch", cached_heads, "present_length", self._head_size])
+        self._inputs += pasts
+        self._presents += presents
+        return self._linears(attended, module, ["o_proj"], self._decoder.residual_scale)[0]
+
+    def _dense(self, hidden: ir.Value, layer: int) -> ir.Value:
+        graph, module = self._graph, self._checkpoint.block(layer)
+        gate, up = self._linears(hidden, module, ["gate_proj", "up_proj"])
+        neurons = graph.op("Mul", graph.op("Mul", gate, graph.op("Sigmoid", gate)), up)
+        return self._linears(neurons, module, ["down_proj"], self._decoder.residual_scale)[0]
+
+    def _moe(self, hidden: ir.Value, layer: int) -> ir.Value:
+        checkpoint, graph = self._checkpoint, self._graph
+        router = f"{checkpoint.block(layer)}.{checkpoint.family.router}.weight"
+        # In fp32 at every precision: a flipped choice costs more than the bytes save.
+        scores = graph.op("MatMul", hidden, graph.weight(router, self._tensor(router).mT))
+        if not self._decoder.renormalise_routing:
+            scores = graph.op("Softmax", scores)
+        weights, chosen = graph.many(2, "TopK", scores, [checkpoint.geometry.top_k])
+        if self._decoder.renormalise_routing:
+            weights = graph.op("Softmax", weights)
+        if self._decoder.residual_scale != 1:
+            weights = graph.op("Mul", weights, float(self._decoder.residual_scale))
+        stored = {name: checkpoint.experts(layer, name) for name in PROJECTIONS}
+        name = f"{layer_prefix(layer)}.experts"
+        return graph.experts(name, [hidden, chosen, weights], stored, checkpoint.geometry)

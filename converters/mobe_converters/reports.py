@@ -1,0 +1,26 @@
+"""What the commands return. `--json` prints these fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Between two models, on text that calibration never sees."""
+
+    tokens: int
+    kl: float  # mean, in nats a token
+    top1: float  # the share of positions with the same likeliest token
+    logit_error: float  # each position's largest difference over its range; the median
+
+
+@dataclass(frozen=True)
+class Report:
+    output: str
+    source_bytes: int
+    output_bytes: int
+    original_parameters: int
+    parameters: int
+    reduction: float
+    precision: str | None = None  # of an ONNX file
+    parity: Agreement | None = None  # of the ONNX file with the checkpoint that it holds
+    quality: Agreement | None = None  # of the ONNX file with the original model

@@ -1,0 +1,37 @@
+"""Makes mixture-of-experts models smaller, and exports them for ONNX Runtime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mobe_converters.progress import Progress
+from mobe_converters.reports import Agreement, Report
+from mobe_runtime.errors import MobeError
+
+if TYPE_CHECKING:
+    from mobe_export.pipeline import compress, convert, expand, export
+
+__all__ = [
+    "Agreement",
+    "MobeError",
+    "Progress",
+    "Report",
+    "compress",
+    "convert",
+    "expand",
+    "export",
+    "generate",
+]
+
+
+def generate(model: str, prompt: str, threads: int | None = None, **options: Any) -> str:
+    """One answer from an ONNX file. For several, keep the model that `mobe_runtime.load` gives."""
+    from mobe_runtime import load
+
+    return load(model, threads).generate(prompt, **options)
+
+
+def __getattr__(name: str) -> Any:
+    # torch takes seconds to import, which `--help` and `generate` should not wait for.
+    if name in __all__:
+        return getattr(import_module("mobe_export.pipeline"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

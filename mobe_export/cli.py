@@ -1,0 +1,171 @@
+"""The command line: parse, call the public API, print."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import mobe_export
+import mobe_runtime
+from mobe_converters.options import DEFAULT_PRECISION, DTYPES, EFFORTS, PRECISIONS, CompressOptions
+from mobe_export.terminal import TerminalProgress, describe
+from mobe_runtime.errors import MobeError
+from mobe_runtime.model import GenerationOptions
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except MobeError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
+@click.version_option(package_name="mobe-export")
+def main() -> None:
+    """Make a mixture-of-experts model smaller, and run it on ONNX Runtime.
+
+    \b
+    mobe-export convert --in ibm-granite/granite-3.1-1b-a400m-instruct --out mobe.onnx
+    mobe-export generate --model mobe.onnx --prompt "What is the capital of France?"
+    """
+    # torch's large temporaries otherwise spend a quarter of a CPU run on page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # A model's problems are reported once, by us.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _in_and_out(source: str, out: str, out_help: str) -> Decorator:
+    return _together(
+        click.option("--in", "source", required=True, metavar="SRC", help=source),
+        click.option("--out", required=True, metavar=out, help=out_help),
+    )
+
+
+_ANY_SOURCE = "A folder, a hub id, or a short name such as qwen3-30b."
+_to_onnx = _together(
+    _in_and_out(_ANY_SOURCE, "FILE.onnx", "The model; its weights go to FILE.onnx.data."),
+    click.option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        default=DEFAULT_PRECISION,
+        help="Of the exported weights.",
+    ),
+)
+_compressing = _together(
+    click.option(
+        "--reduction",
+        default=CompressOptions.reduction,
+        help="The share of the model's parameters to remove. 0 keeps the experts whole.",
+    ),
+    click.option(
+        "--effort",
+        type=click.Choice(list(EFFORTS)),
+        default=CompressOptions.effort,
+        help="More calibration text and longer fits give a closer model.",
+    ),
+    click.option(
+        "--calibration",
+        metavar="FILE|DATASET|none",
+        show_default="built-in text",
+        help="Text, JSON Lines, or a hub data set as OWNER/NAME[:CONFIG[:SPLIT]].",
+    ),
+    click.option("--seed", default=CompressOptions.seed, help="The same seed, the same result."),
+    click.option(
+        "--work-dir", metavar="DIR", show_default="beside --out", help="For the resume files."
+    ),
+)
+_device = click.option(
+    "--device", metavar="DEVICE", show_default="a GPU if there is one", help="cpu, cuda or cuda:N."
+)
+_reporting = _together(
+    click.option("--force", is_flag=True, help="Replace an existing output."),
+    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+)
+
+
+def _run(function: Callable[..., mobe_export.Report], as_json: bool, **arguments: Any) -> None:
+    with TerminalProgress() as progress:
+        report = function(progress=progress, **arguments)
+    click.echo(json.dumps(asdict(report), indent=2) if as_json else describe(report))
+
+
+@main.command()
+@_to_onnx
+@_compressing
+@click.option("--keep-checkpoint", metavar="DIR", help="Also write the MoBE checkpoint here.")
+@_device
+@_reporting
+def convert(**arguments: Any) -> None:
+    """Compress a model and export it to ONNX. If it is killed, run it again to resume."""
+    _run(mobe_export.convert, **arguments)
+
+
+@main.command()
+@_in_and_out(_ANY_SOURCE, "DIR", "The MoBE checkpoint.")
+@_compressing
+@_device
+@_reporting
+def compress(**arguments: Any) -> None:
+    """Factor a model's experts into a MoBE checkpoint."""
+    _run(mobe_export.compress, **arguments)
+
+
+@main.command()
+@_to_onnx
+@_device
+@_reporting
+def export(**arguments: Any) -> None:
+    """Export a MoBE or a plain checkpoint to ONNX."""
+    _run(mobe_export.export, **arguments)
+
+
+@main.command()
+@_in_and_out("A MoBE checkpoint.", "DIR", "The plain checkpoint.")
+@click.option(
+    "--dtype",
+    type=click.Choice(list(DTYPES)),
+    help="Round every weight to this. By default rebuilt experts are fp32, and exact.",
+)
+@_reporting
+def expand(**arguments: Any) -> None:
+    """Turn a MoBE checkpoint back into a plain one, for any other engine."""
+    _run(mobe_export.expand, **arguments)
+
+
+_MODELS_OWN = "the model's"
+
+
+@main.command()
+@click.option("--model", required=True, metavar="FILE.onnx", help="From convert or export.")
+@click.option("--prompt", required=True, help="The user's message.")
+@click.option(
+    "--max-new-tokens", default=GenerationOptions.max_new_tokens, help="Stop after so many."
+)
+@click.option("--temperature", type=float, show_default=_MODELS_OWN, help="0 is greedy.")
+@click.option("--top-k", type=int, show_default=_MODELS_OWN, help="Sample from the K likeliest.")
+@click.option("--top-p", type=float, show_default=_MODELS_OWN, help="Sample from this much mass.")
+@click.option("--seed", type=int, help="Makes sampling repeatable.")
+@click.option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
+@click.option("--threads", type=int, show_default="one a core", help="CPU threads.")
+def generate(model: str, prompt: str, threads: int | None, **options: Any) -> None:
+    """Print the model's answer as it is made."""
+    for piece in mobe_runtime.load(model, threads).stream(prompt, **options):
+        click.echo(piece, nl=False)
+    click.echo()

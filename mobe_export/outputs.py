@@ -1,0 +1,60 @@
+"""Checks on where a command will write, made before any work."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mobe_converters.checkpoints.checkpoint import CONFIG_FILE
+from mobe_runtime.contract import data_path
+from mobe_runtime.errors import MobeError
+
+StrPath = str | os.PathLike[str]
+
+
+def absolute(path: StrPath) -> Path:
+    """With no `..` left, and its last part kept even if that is a link."""
+    expanded = Path(path).expanduser()
+    if expanded.name in ("", ".."):
+        return expanded.resolve()
+    return expanded.parent.resolve() / expanded.name
+
+
+def _refuse_existing(path: Path, option: str, force: bool) -> None:
+    if not force:
+        raise MobeError(f"{path} already exists. Pass --force to replace it, or change {option}.")
+
+
+def onnx_outputs(out: StrPath, force: bool) -> list[Path]:
+    """The model and its data file."""
+    model = absolute(out)
+    if model.suffix.lower() != ".onnx":
+        raise MobeError(f"--out must name a file that ends in .onnx, not {out}.")
+    outputs = [model, data_path(model)]
+    for path in filter(os.path.lexists, outputs):
+        if path.is_dir():
+            raise MobeError(f"--out: {path} is a folder.")
+        _refuse_existing(path, "--out", force)
+    return outputs
+
+
+def folder_output(out: StrPath, option: str, force: bool) -> Path:
+    """Even --force replaces only a checkpoint: a slip must not erase a folder of other things."""
+    folder = Path(out).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise MobeError(f"{option}: {folder} is a file, and the output is a folder.")
+    if folder.exists() and (entries := list(folder.iterdir())):
+        is_checkpoint = (folder / CONFIG_FILE).is_file() and any(folder.glob("*.safetensors"))
+        if not is_checkpoint or any(entry.is_dir() for entry in entries):
+            raise MobeError(
+                f"{option}: {folder} already exists and holds more than a checkpoint, so it "
+                "will not be replaced, even with --force."
+            )
+        _refuse_existing(folder, option, force)
+    return folder
+
+
+def require_apart(folder: Path, option: str, others: Sequence[StrPath | None]) -> None:
+    """The folder is replaced whole, so nothing else that the command needs may be in it."""
+    for other in (Path.cwd(), *others):
+        if other is not None and Path(other).expanduser().resolve().is_relative_to(folder):
+            raise MobeError(f"{option} {folder} would replace {other}. Choose another folder.")

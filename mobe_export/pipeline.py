@@ -1,0 +1,205 @@
+"""The commands as functions. Each checks all it can first, and publishes its output last."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mobe_converters.calibration.windows import held_out_windows
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.expand import plain_bytes, write_plain
+from mobe_converters.checkpoints.metadata import read_metadata
+from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.sources import open_folder, open_source
+from mobe_converters.compress import Compression
+from mobe_converters.devices import choose_device
+from mobe_converters.fidelity import Reference, require_parity
+from mobe_converters.files import folder_bytes, link_folder, require_space, staged
+from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
+from mobe_converters.onnx_export.packing import bytes_per_weight
+from mobe_converters.options import (
+    DEFAULT_PRECISION,
+    DTYPES,
+    PRECISIONS,
+    CompressOptions,
+    require_choice,
+)
+from mobe_converters.progress import SILENT, Progress
+from mobe_converters.reports import Agreement, Report
+from mobe_converters.work import WorkFolder
+from mobe_export.outputs import StrPath, absolute, folder_output, onnx_outputs, require_apart
+from mobe_runtime.decoder import Decoder
+from mobe_runtime.errors import MobeError
+
+_PARITY_TOKENS = 256
+_QUALITY_TOKENS = 4096
+
+
+def convert(
+    source: StrPath,
+    out: StrPath,
+    *,
+    precision: str = DEFAULT_PRECISION,
+    keep_checkpoint: StrPath | None = None,
+    work_dir: StrPath | None = None,
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress = SILENT,
+    **options: Any,
+) -> Report:
+    """`compress`, then `export`, then a comparison of the result with the original.
+
+    `options` are `reduction`, `effort`, `calibration` and `seed`.
+    """
+    settings, torch_device = CompressOptions(**options), choose_device(device)
+    require_choice("--precision", precision, PRECISIONS)
+    outputs = onnx_outputs(out, force)
+    kept = keep_checkpoint and folder_output(keep_checkpoint, "--keep-checkpoint", force)
+    original = open_source(source)
+    if kept:
+        require_apart(
+            kept, "--keep-checkpoint", [original.folder, out, work_dir, settings.calibration]
+        )
+    exporter = _Exporter(original, precision, torch_device, progress)
+    compression = Compression(original, settings, torch_device)
+    work = WorkFolder(outputs[0], absolute(work_dir) if work_dir else None, compression.fingerprint)
+    needs = [(outputs[0], exporter.output_bytes(settings.reduction))]
+    with ExitStack() as stack:
+        checkpoint = original
+        if settings.reduction or kept:
+            needs.append((work.path, max(0, compression.work_bytes - folder_bytes(work.path))))
+            require_space(needs + ([(kept, compression.checkpoint_bytes)] if kept else []))
+            stack.enter_context(work.open())
+            staging = stack.enter_context(staged(outputs))
+            kept_copy = stack.enter_context(staged([kept])) / kept.name if kept else None
+            checkpoint = open_folder(compression.run(work.path, progress))
+            if kept_copy:
+                link_folder(checkpoint.folder, kept_copy)
+        else:
+            require_space(needs)
+            staging = stack.enter_context(staged(outputs))
+        parity, quality = exporter.write(checkpoint, staging / outputs[0].name, against=original)
+        report = _report(original, checkpoint, outputs[0], folder_bytes(staging))
+    return replace(report, precision=precision, parity=parity, quality=quality)
+
+
+def compress(
+    source: StrPath,
+    out: StrPath,
+    *,
+    work_dir: StrPath | None = None,
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress = SILENT,
+    **options: Any,
+) -> Report:
+    """Writes a MoBE checkpoint. After a kill, the same call resumes.
+
+    `options` are `reduction`, `effort`, `calibration` and `seed`.
+    """
+    settings, torch_device = CompressOptions(**options), choose_device(device)
+    folder = folder_output(out, "--out", force)
+    original = open_source(source)
+    require_apart(folder, "--out", [original.folder, work_dir, settings.calibration])
+    compression = Compression(original, settings, torch_device)
+    work = WorkFolder(folder, absolute(work_dir) if work_dir else None, compression.fingerprint)
+    require_space(
+        [
+            (folder, compression.checkpoint_bytes),
+            (work.path, max(0, compression.work_bytes - folder_bytes(work.path))),
+        ]
+    )
+    with work.open(), staged([folder]) as staging:
+        link_folder(compression.run(work.path, progress), staging / folder.name)
+    checkpoint = open_folder(folder)
+    return _report(original, checkpoint, folder, checkpoint.weight_bytes)
+
+
+def export(
+    source: StrPath,
+    out: StrPath,
+    *,
+    precision: str = DEFAULT_PRECISION,
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress = SILENT,
+) -> Report:
+    """Writes `out` and `out.data` from a MoBE or a plain checkpoint, and checks their logits."""
+    torch_device = choose_device(device)
+    require_choice("--precision", precision, PRECISIONS)
+    outputs = onnx_outputs(out, force)
+    checkpoint = open_source(source)
+    exporter = _Exporter(checkpoint, precision, torch_device, progress)
+    require_space([(outputs[0], exporter.output_bytes(reduction=0))])
+    with staged(outputs) as staging:
+        parity, _ = exporter.write(checkpoint, staging / outputs[0].name)
+        report = _report(checkpoint, checkpoint, outputs[0], folder_bytes(staging))
+    return replace(report, precision=precision, parity=parity)
+
+
+def expand(
+    source: StrPath,
+    out: StrPath,
+    *,
+    dtype: str | None = None,
+    force: bool = False,
+    progress: Progress = SILENT,
+) -> Report:
+    """Writes the family's plain checkpoint. With no `dtype`, no weight is rounded."""
+    if dtype is not None:
+        require_choice("--dtype", dtype, DTYPES)
+    torch_dtype = getattr(torch, DTYPES[dtype]) if dtype else None
+    folder = folder_output(out, "--out", force)
+    checkpoint = open_source(source)
+    if not isinstance(checkpoint, MobeCheckpoint):
+        raise MobeError(f"--in {source} is a plain checkpoint already; `compress` makes MoBE ones.")
+    require_apart(folder, "--out", [checkpoint.folder])
+    require_space([(folder, plain_bytes(checkpoint, torch_dtype))])
+    with staged([folder]) as staging:
+        write_plain(checkpoint, staging / folder.name, torch_dtype, progress)
+    plain = open_folder(folder)
+    return _report(checkpoint, plain, folder, plain.weight_bytes)
+
+
+def _report(source: Checkpoint, result: Checkpoint, output: Path, size: int) -> Report:
+    return Report(
+        output=str(output),
+        source_bytes=source.weight_bytes,
+        output_bytes=size,
+        original_parameters=result.original_parameters,
+        parameters=result.parameters,
+        reduction=1 - result.parameters / result.original_parameters,
+    )
+
+
+class _Exporter:
+    """Making one refuses a model that could not be exported, before hours go into fitting it."""
+
+    def __init__(
+        self, source: Checkpoint, precision: str, device: torch.device, progress: Progress
+    ) -> None:
+        require_exportable(source)
+        self._parameters = source.parameters
+        self._precision, self._device, self._progress = precision, device, progress
+        self._metadata = read_metadata(source)
+        self._windows = held_out_windows(self._metadata, source.config.vocab_size, _QUALITY_TOKENS)
+
+    def output_bytes(self, reduction: float) -> int:
+        return int(self._parameters * (1 - reduction) * bytes_per_weight(self._precision))
+
+    def write(
+        self, checkpoint: Checkpoint, path: Path, against: Checkpoint | None = None
+    ) -> tuple[Agreement, Agreement | None]:
+        """Gives the file's agreement with `checkpoint`, and with `against`."""
+        device, progress = self._device, self._progress
+        write_decoder(checkpoint, path, self._precision, self._metadata, progress)
+        decoder = Decoder(path)
+        sample = self._windows[:1, :_PARITY_TOKENS]
+        parity = Reference.run(checkpoint, sample, device, "Checking", progress).compare(decoder)
+        require_parity(parity, self._precision)
+        if against is None:
+            return parity, None
+        original = Reference.run(against, self._windows, device, "Measuring", progress)
+        return parity, original.compare(decoder)
