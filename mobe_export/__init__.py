@@ -1,11 +1,12 @@
 """Makes mixture-of-experts models smaller, and exports them for ONNX Runtime."""
 
 from importlib import import_module
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from mobe_converters.progress import Progress
 from mobe_converters.reports import Agreement, Report
-from mobe_runtime.errors import MobeError
+from mobe_runtime import MobeError, load
 
 if TYPE_CHECKING:
     from mobe_export.pipeline import compress, convert, expand, export
@@ -23,10 +24,10 @@ __all__ = [
 ]
 
 
-def generate(model: str, prompt: str, threads: int | None = None, **options: Any) -> str:
+def generate(
+    model: str | PathLike[str], prompt: str, threads: int | None = None, **options: Any
+) -> str:
     """One answer from an ONNX file. For several, keep the model that `mobe_runtime.load` gives."""
-    from mobe_runtime import load
-
     return load(model, threads).generate(prompt, **options)
 
 

@@ -11,14 +11,6 @@ from mobe_runtime.errors import MobeError
 StrPath = str | os.PathLike[str]
 
 
-def absolute(path: StrPath) -> Path:
-    """With no `..` left, and its last part kept even if that is a link."""
-    expanded = Path(path).expanduser()
-    if expanded.name in ("", ".."):
-        return expanded.resolve()
-    return expanded.parent.resolve() / expanded.name
-
-
 def _refuse_existing(path: Path, option: str, force: bool) -> None:
     if not force:
         raise MobeError(f"{path} already exists. Pass --force to replace it, or change {option}.")
@@ -26,7 +18,7 @@ def _refuse_existing(path: Path, option: str, force: bool) -> None:
 
 def onnx_outputs(out: StrPath, force: bool) -> list[Path]:
     """The model and its data file."""
-    model = absolute(out)
+    model = Path(out).expanduser().absolute()
     if model.suffix.lower() != ".onnx":
         raise MobeError(f"--out must name a file that ends in .onnx, not {out}.")
     outputs = [model, data_path(model)]

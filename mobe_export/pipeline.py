@@ -29,7 +29,7 @@ from mobe_converters.options import (
 from mobe_converters.progress import SILENT, Progress
 from mobe_converters.reports import Agreement, Report
 from mobe_converters.work import WorkFolder
-from mobe_export.outputs import StrPath, absolute, folder_output, onnx_outputs, require_apart
+from mobe_export.outputs import StrPath, folder_output, onnx_outputs, require_apart
 from mobe_runtime.decoder import Decoder
 from mobe_runtime.errors import MobeError
 
@@ -56,30 +56,24 @@ def convert(
     settings, torch_device = CompressOptions(**options), choose_device(device)
     require_choice("--precision", precision, PRECISIONS)
     outputs = onnx_outputs(out, force)
-    kept = keep_checkpoint and folder_output(keep_checkpoint, "--keep-checkpoint", force)
+    kept = folder_output(keep_checkpoint, "--keep-checkpoint", force) if keep_checkpoint else None
     original = open_source(source)
-    if kept:
-        require_apart(
-            kept, "--keep-checkpoint", [original.folder, out, work_dir, settings.calibration]
-        )
     exporter = _Exporter(original, precision, torch_device, progress)
     compression = Compression(original, settings, torch_device)
-    work = WorkFolder(outputs[0], absolute(work_dir) if work_dir else None, compression.fingerprint)
+    work = WorkFolder(outputs[0], work_dir, compression.fingerprint)
+    compresses = settings.reduction or kept
     needs = [(outputs[0], exporter.output_bytes(settings.reduction))]
-    with ExitStack() as stack:
-        checkpoint = original
-        if settings.reduction or kept:
-            needs.append((work.path, max(0, compression.work_bytes - folder_bytes(work.path))))
-            require_space(needs + ([(kept, compression.checkpoint_bytes)] if kept else []))
-            stack.enter_context(work.open())
-            staging = stack.enter_context(staged(outputs))
-            kept_copy = stack.enter_context(staged([kept])) / kept.name if kept else None
-            checkpoint = open_folder(compression.run(work.path, progress))
-            if kept_copy:
-                link_folder(checkpoint.folder, kept_copy)
-        else:
-            require_space(needs)
-            staging = stack.enter_context(staged(outputs))
+    if compresses:
+        needs.append(work.needs(compression.work_bytes))
+    if kept:
+        others = [original.folder, out, work_dir, settings.calibration]
+        require_apart(kept, "--keep-checkpoint", others)
+        needs.append((kept, compression.checkpoint_bytes))
+    require_space(needs)
+    with work.open(), staged(outputs) as staging, ExitStack() as keeping:
+        checkpoint = open_folder(compression.run(work.path, progress)) if compresses else original
+        if kept:
+            link_folder(checkpoint.folder, keeping.enter_context(staged([kept])) / kept.name)
         parity, quality = exporter.write(checkpoint, staging / outputs[0].name, against=original)
         report = _report(original, checkpoint, outputs[0], folder_bytes(staging))
     return replace(report, precision=precision, parity=parity, quality=quality)
@@ -104,13 +98,8 @@ def compress(
     original = open_source(source)
     require_apart(folder, "--out", [original.folder, work_dir, settings.calibration])
     compression = Compression(original, settings, torch_device)
-    work = WorkFolder(folder, absolute(work_dir) if work_dir else None, compression.fingerprint)
-    require_space(
-        [
-            (folder, compression.checkpoint_bytes),
-            (work.path, max(0, compression.work_bytes - folder_bytes(work.path))),
-        ]
-    )
+    work = WorkFolder(folder, work_dir, compression.fingerprint)
+    require_space([(folder, compression.checkpoint_bytes), work.needs(compression.work_bytes)])
     with work.open(), staged([folder]) as staging:
         link_folder(compression.run(work.path, progress), staging / folder.name)
     checkpoint = open_folder(folder)

@@ -1,9 +1,11 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import mobe_export
 from mobe_converters.calibration.documents import CORPUS
+from mobe_converters.options import EFFORTS
 from tests import tiny
 
 
@@ -38,3 +40,9 @@ def exported(granite, tmp_path_factory):
     path = tmp_path_factory.mktemp("exported") / "model.onnx"
     mobe_export.export(granite, path, precision="fp32")
     return path
+
+
+@pytest.fixture
+def few_tokens(monkeypatch):
+    """Shortens the built-in text. `short_text` is shorter still, so its result stays the same."""
+    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["fast"], tokens=4096))

@@ -90,9 +90,11 @@ class Compression:
         writer = MobeWriter(self._source, folder)
         if writer.finished:
             return folder
-        with writing(work):
-            folder.mkdir(exist_ok=True)
-            states.mkdir(exist_ok=True)
+        if not states.exists():
+            self._source.require_finite(progress)
+            with writing(work):
+                folder.mkdir(exist_ok=True)
+                states.mkdir()
         traces = Traces(states)
         with torch.no_grad(), deterministic():
             if tokens := self._windows.numel():

@@ -37,7 +37,7 @@ class LayerwiseModel:
         aligned = not any(size % _GROUPED_MM_ALIGNMENT for size in (geometry.short, geometry.long))
         # Grouped products are the faster in bf16, and the slower in fp32.
         experts = "grouped_mm" if dtype == torch.bfloat16 and aligned else "eager"
-        self._model = checkpoint.new_skeleton(dtype=dtype, experts_implementation=experts)
+        self._model = checkpoint.new_skeleton(dtype, experts)
         self._model.model.rotary_emb.to(device)
         self._layers = self._model.model.layers
         # With taps for layers, the model's own code still scales, masks and rotates.

@@ -3,18 +3,23 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 
-from mobe_converters.files import exclusive, writing
+from mobe_converters.files import exclusive, folder_bytes, scratch_folder, writing
 
 
 class WorkFolder:
     """Named by the job's fingerprint, so that no other job ever reads it."""
 
-    def __init__(self, out: Path, parent: Path | None, fingerprint: str) -> None:
+    def __init__(self, out: Path, parent: str | PathLike[str] | None, fingerprint: str) -> None:
         self._owns_parent = parent is None
-        self._parent = parent or out.with_name(f"{out.name}.mobe-work")
+        self._parent = Path(f"{out}.mobe-work" if parent is None else parent).expanduser()
         self.path = self._parent / f"mobe-{fingerprint}"
+
+    def needs(self, peak_bytes: int) -> tuple[Path, int]:
+        """For `require_space`: a resumed run has taken part of its room already."""
+        return self.path, max(0, peak_bytes - folder_bytes(self.path))
 
     @contextmanager
     def open(self) -> Iterator[Path]:
@@ -30,8 +35,8 @@ class WorkFolder:
                         shutil.rmtree(self.path)
                     raise
                 # Renamed first: half a work folder must never be resumed.
-                shutil.rmtree(self._parent / f"{self.path.name}-done", ignore_errors=True)
-                shutil.rmtree(self.path.rename(self._parent / f"{self.path.name}-done"))
+                with scratch_folder(self._parent / f"{self.path.name}-done") as discarded:
+                    self.path.rename(discarded / self.path.name)
             if self._owns_parent:
                 shutil.rmtree(self._parent)  # with abandoned attempts at this output
         finally:

@@ -15,7 +15,9 @@ from mobe_runtime.library import library_path
 
 PREFILL_CHUNK = 512  # bounds attention's scratch memory on long prompts
 _ONLY_FATAL = 4  # errors reach the caller as exceptions, and need no log line too
-_SOURCE_LOCATION = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ .*?\) ")
+_SOURCE_LOCATION = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:.*?\)|\w+) "
+)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,8 @@ class GenerationOptions:
             raise MobeError(f"--seed must be 0 or more, not {self.seed}.")
 
     def sampling(self, defaults: dict[str, Any]) -> Sampling:
-        given = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
-        given = {name: value for name, value in given.items() if value is not None}
+        values = {field.name: getattr(self, field.name) for field in fields(Sampling)}
+        given = {name: value for name, value in values.items() if value is not None}
         if given and not defaults["temperature"]:
             defaults = {"temperature": 1.0}  # whoever asks for top-p means to sample
         return Sampling(**defaults | given)

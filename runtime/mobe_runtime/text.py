@@ -30,6 +30,12 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+def is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and all(
+        isinstance(message.get(key), str) for key in ("role", "content")
+    )
+
+
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -73,6 +79,8 @@ class TextCodec:
         """With `reply`, it ends where the assistant's answer starts."""
         if not self.has_chat_template:
             raise MobeError("This model has no chat template. Give it plain text to continue.")
+        if not messages or not all(map(is_message, messages)):
+            raise MobeError('A chat needs messages that each have a "role" and a "content" string.')
         try:
             text = self._template.render(
                 messages=messages,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mobe_runtime.errors import MobeError
-from mobe_runtime.text import Message
+from mobe_runtime.text import Message, is_message
 
 Document = str | list[Message]
 
@@ -72,19 +72,13 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[Document]:
 
 def _document(record: Any, where: str) -> Document:
     match record:
-        case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
+        case {"messages": [_, *_] as messages} if all(map(is_message, messages)):
             return list(messages)
         case {"text": str(text)} | {"content": str(text)}:
             return text
     raise MobeError(
         f'{where} needs a "text" string, or "messages" that each have a "role" and a '
         '"content" string.'
-    )
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
     )
 
 

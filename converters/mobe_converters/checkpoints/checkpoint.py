@@ -1,5 +1,6 @@
 """A model on disk, addressed by the names of transformers' modules."""
 
+import copy
 import math
 import shutil
 from abc import ABC, abstractmethod
@@ -15,7 +16,8 @@ from mobe_converters.checkpoints.store import FLOAT_TYPES, TensorStore
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.families import find_family
 from mobe_converters.files import writing
-from mobe_converters.geometry import Geometry
+from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.progress import Progress
 from mobe_runtime.errors import MobeError
 
 CONFIG_FILE = "config.json"
@@ -100,12 +102,18 @@ class Checkpoint(ABC):
         self.store.require({OUTPUT_HEAD: self.shapes[EMBEDDING]})
         return not torch.equal(self.store.read(OUTPUT_HEAD), self.store.read(EMBEDDING))
 
-    def new_skeleton(self, **settings: Any) -> Any:
+    def new_skeleton(self, dtype: torch.dtype = torch.float32, experts: str = "eager") -> Any:
         """transformers' own model for this config, with no weights."""
-        config = AutoConfig.for_model(**self.settings | {"output_router_logits": False})
+        config = copy.deepcopy(self.config)
+        config.output_router_logits = False
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config, trust_remote_code=False, attn_implementation="sdpa", **settings
+            # A config may name code of its own, or kernels on the hub. These settings overrule it.
+            model = AutoModelForCausalLM.from_config(
+                config,
+                dtype=dtype,
+                trust_remote_code=False,
+                attn_implementation="sdpa",
+                experts_implementation=experts,
             )
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
         return model.eval().requires_grad_(False)
@@ -158,6 +166,17 @@ class Checkpoint(ABC):
     @abstractmethod
     def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
         """As stored: whole, [experts, out, in], or factored."""
+
+    def require_finite(self, progress: Progress) -> None:
+        """Reads every weight, which takes seconds where fitting them takes an hour."""
+        progress.start("Reading", len(self.layers) + 1)
+        for layer in (None, *self.layers):
+            for name in self.names(layer):
+                self.tensor(name)
+            if layer is not None and layer in self.moe_layers:
+                for projection in PROJECTIONS:
+                    self.experts(layer, projection)
+            progress.advance()
 
     def dense_experts(self, layer: int, projection: str) -> torch.Tensor:
         """[experts, out, in]; in fp32 if they had to be rebuilt."""

@@ -1,5 +1,6 @@
 """From what the user typed to an open checkpoint."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -26,14 +27,15 @@ SHORT_NAMES = {
 }
 
 
-def open_source(source: str | Path) -> Checkpoint:
+def open_source(source: str | os.PathLike[str]) -> Checkpoint:
     """`source` is a folder, a hub id or a short name. A folder of that name wins."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return open_folder(folder)
     if folder.exists():
         raise MobeError(f"--in {source} is a file. Pass the folder that holds {CONFIG_FILE}.")
-    return open_folder(_download(SHORT_NAMES.get(str(source).lower(), str(source))))
+    name = os.fspath(source)
+    return open_folder(_download(SHORT_NAMES.get(name.lower(), name)))
 
 
 def open_folder(folder: Path) -> Checkpoint:

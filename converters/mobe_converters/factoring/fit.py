@@ -161,7 +161,7 @@ class Problem:
 
 
 def _unit(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor / (torch.linalg.vector_norm(tensor) + 1e-30)
+    return tensor.div(torch.linalg.vector_norm(tensor) + 1e-30)
 
 
 def _orthogonalised(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

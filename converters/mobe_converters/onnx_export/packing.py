@@ -44,7 +44,8 @@ def _padded(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:
 
 def _tiled(panels: torch.Tensor) -> torch.Tensor:
     lane = 4 // panels.element_size()
-    return panels.unflatten(2, (-1, TILE // lane, lane)).permute(0, 2, 3, 1, 4).contiguous()
+    split = panels.reshape(len(panels), TILE, -1, TILE // lane, lane)
+    return split.permute(0, 2, 3, 1, 4).contiguous()
 
 
 def _quantise(panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,0 +1,86 @@
+"""Models of one node, with random weights and a plain reference."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+
+from mobe_converters.factoring.factors import Factors
+from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.onnx_export.graph import ModelGraph
+from mobe_converters.onnx_export.nodes import typed
+
+
+def _build(folder, precision, inputs, add_node):
+    """With the weights inline, so that a test can edit them."""
+    with (folder / "node.data").open("wb") as data:
+        graph = ModelGraph(data, precision)
+        model = ir.to_proto(graph.model(inputs, [add_node(graph)], {}))
+    onnx.load_external_data_for_model(model, str(folder))
+    return model
+
+
+def _input(name, dtype=ir.DataType.FLOAT):
+    return typed(name, dtype, [None, None, None])
+
+
+def linear_model(folder, weight, precision):
+    hidden = _input("hidden")
+
+    def add_node(graph):
+        return graph.linear(hidden, graph.matrix("matrix", weight), len(weight))
+
+    return _build(folder, precision, [hidden], add_node)
+
+
+def experts_model(folder, stored, geometry, precision):
+    inputs = [_input("hidden"), _input("experts", ir.DataType.INT64), _input("routing")]
+    return _build(folder, precision, inputs, lambda g: g.experts("moe", inputs, stored, geometry))
+
+
+def random_experts(geometry, factored, block=32, rank_blocks=2, pool_blocks=5):
+    stored = {}
+    for name in PROJECTIONS:
+        shape = geometry.shape(name)
+        stored[name] = torch.randn(shape) / shape[2] ** 0.5
+        if name in factored:
+            rank = block * rank_blocks
+            stored[name] = Factors(
+                torch.randn(geometry.experts, geometry.short, rank) / rank**0.5,
+                torch.randn(pool_blocks, block, geometry.long) / shape[2] ** 0.5,
+                torch.randint(pool_blocks, (geometry.experts, rank_blocks), dtype=torch.int32),
+            )
+    return stored
+
+
+def random_feed(geometry, tokens):
+    chosen = torch.rand(1, tokens, geometry.experts).topk(geometry.top_k).indices
+    return {
+        "hidden": torch.randn(1, tokens, geometry.hidden).numpy(),
+        "experts": chosen.numpy(),
+        "routing": torch.rand(chosen.shape).numpy(),
+    }
+
+
+def reference_experts(stored, geometry, feed):
+    """Rebuilds every expert, and runs every token through every one, in fp64."""
+
+    def dense(name):
+        value = stored[name]
+        if not isinstance(value, Factors):
+            return value.double().numpy()
+        rows = value.pool.double().numpy()[value.index.numpy()]
+        matrices = value.coefficients.double().numpy() @ rows.reshape(len(rows), -1, geometry.long)
+        turned = (name == "down") == (geometry.hidden >= geometry.width)
+        return matrices.swapaxes(1, 2) if turned else matrices
+
+    hidden = feed["hidden"][0].astype(np.float64)
+    gate, up = (hidden @ dense(name).swapaxes(1, 2) for name in ("gate", "up"))
+    outputs = (gate * (1 + np.tanh(gate / 2)) / 2 * up) @ dense("down").swapaxes(1, 2)
+    picked = outputs[feed["experts"][0], np.arange(len(hidden))[:, None]]
+    return (picked * feed["routing"][0, :, :, None]).sum(1)[None]
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

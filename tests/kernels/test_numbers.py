@@ -1,0 +1,150 @@
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+
+from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.onnx_export.graph import ModelGraph
+from mobe_converters.onnx_export.nodes import typed
+from tests.kernels.nodes import (
+    experts_model,
+    linear_model,
+    random_experts,
+    random_feed,
+    reference_experts,
+    relative_error,
+)
+from tests.parity import open_session
+
+# Relative to the norm of the output. int8 rounds weights and activations, up to six times each.
+TOLERANCE = {"fp32": 2e-6, "int8": 0.03}
+# Around the rows that the kernels hold in registers, their batch and their chunk.
+TOKEN_COUNTS = (1, 2, 7, 97, 530)
+FORMS = [names for size in range(4) for names in itertools.combinations(PROJECTIONS, size)]
+GEOMETRY = Geometry(experts=6, top_k=2, hidden=100, width=70)
+
+every_precision = pytest.mark.parametrize("precision", TOLERANCE)
+
+
+def run(model, feed, **options):
+    return open_session(model.SerializeToString(), **options).run(None, feed)[0]
+
+
+def check_random_layers(tmp_path, precision, **options):
+    shapes = random.Random(0)
+    for factored, wide in itertools.product(FORMS, (False, True)):
+        sizes = sorted([shapes.randint(20, 150), shapes.randint(20, 150)], reverse=not wide)
+        experts = shapes.randint(1, 9)
+        geometry = Geometry(experts, shapes.randint(1, experts), *sizes)
+        blocks = shapes.choice([32, 32, 13]), shapes.randint(1, 4), shapes.randint(1, 9)
+        stored = random_experts(geometry, factored, *blocks)
+        model = experts_model(tmp_path, stored, geometry, precision)
+        session = open_session(model.SerializeToString(), **options)
+        for tokens in TOKEN_COUNTS:
+            feed = random_feed(geometry, tokens)
+            expected = reference_experts(stored, geometry, feed)
+            error = relative_error(session.run(None, feed)[0], expected)
+            assert error < TOLERANCE[precision], (geometry, factored, blocks, tokens)
+
+
+@every_precision
+@pytest.mark.parametrize("way", ["shared", "gathered"])
+def test_experts_equal_the_reference(instruction_set, precision, way, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOBE_POOL", way)
+    check_random_layers(tmp_path, precision)
+
+
+@every_precision
+def test_function_body_equals_the_reference(precision, tmp_path):
+    check_random_layers(tmp_path, precision, library=False)
+
+
+@every_precision
+@pytest.mark.parametrize("library", [True, False])
+def test_linear_is_exact_on_values_that_need_no_rounding(
+    instruction_set, precision, library, tmp_path
+):
+    # Full-range levels, which would saturate a careless byte product.
+    weight = torch.randint(-127, 128, (45, 168)).float()
+    weight[:, ::32], weight[0], weight[1] = 127, 127, -127
+    weight[:, 64:128] /= 4  # another scale for the second group
+    model = linear_model(tmp_path, weight, precision)
+    for tokens in TOKEN_COUNTS:
+        hidden = torch.randint(-127, 128, (2, tokens, 168)).float()
+        hidden[..., ::32], hidden[0, 0] = -127, 127
+        actual = run(model, {"hidden": hidden.numpy()}, library=library)
+        assert relative_error(actual, (hidden.double() @ weight.double().T).numpy()) < 1e-6
+
+
+def test_tiny_int8_weights_keep_their_precision(instruction_set, tmp_path):
+    weight, hidden = 1e-4 * torch.randn(40, 64), torch.randn(1, 3, 64)
+    actual = run(linear_model(tmp_path, weight, "int8"), {"hidden": hidden.numpy()})
+    assert relative_error(actual, (hidden @ weight.T).numpy()) < TOLERANCE["int8"]
+
+
+def test_an_outlier_spoils_only_its_own_block(instruction_set, tmp_path):
+    weight, hidden = torch.randn(40, 128), torch.randn(1, 3, 128)
+    weight[:, :32], hidden[..., 5] = 0, 1e5
+    actual = run(linear_model(tmp_path, weight, "int8"), {"hidden": hidden.numpy()})
+    assert relative_error(actual, (hidden @ weight.T).numpy()) < TOLERANCE["int8"]
+
+
+def test_large_activations_neither_overflow_nor_vanish(instruction_set, tmp_path):
+    stored, feed = random_experts(GEOMETRY, ()), random_feed(GEOMETRY, 9)
+    feed["hidden"] *= 1000
+    actual = run(experts_model(tmp_path, stored, GEOMETRY, "fp32"), feed)
+    assert relative_error(actual, reference_experts(stored, GEOMETRY, feed)) < TOLERANCE["fp32"]
+
+
+@every_precision
+def test_a_nan_stays_in_its_token(instruction_set, precision, tmp_path):
+    model = experts_model(tmp_path, random_experts(GEOMETRY, PROJECTIONS), GEOMETRY, precision)
+    feed = random_feed(GEOMETRY, 9)
+    feed["hidden"][0, 4, 50] = np.nan
+    assert np.isnan(run(model, feed)[0]).any(-1).tolist() == [token == 4 for token in range(9)]
+
+
+@pytest.mark.parametrize("way", ["shared", "gathered"])
+def test_all_tokens_on_one_expert_and_no_tokens(way, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOBE_POOL", way)
+    stored, feed = random_experts(GEOMETRY, PROJECTIONS), random_feed(GEOMETRY, 600)
+    model = experts_model(tmp_path, stored, GEOMETRY, "fp32")
+    feed["experts"][:] = 3
+    expected = reference_experts(stored, GEOMETRY, feed)
+    assert relative_error(run(model, feed), expected) < TOLERANCE["fp32"]
+    assert run(model, random_feed(GEOMETRY, 0)).shape == (1, 0, GEOMETRY.hidden)
+
+
+def test_threads_and_concurrent_callers_change_no_bit(tmp_path):
+    model = experts_model(tmp_path, random_experts(GEOMETRY, PROJECTIONS), GEOMETRY, "int8")
+    feeds = [random_feed(GEOMETRY, tokens) for tokens in TOKEN_COUNTS * 4]
+    session = open_session(model.SerializeToString(), threads=3)
+    with ThreadPoolExecutor(4) as callers:
+        results = list(callers.map(lambda feed: session.run(None, feed)[0], feeds))
+    for feed, result in zip(feeds, results, strict=True):
+        np.testing.assert_array_equal(result, run(model, feed, threads=1))
+
+
+def test_the_setting_really_changes_the_way_through_the_pool(tmp_path, monkeypatch):
+    # Only the shared way sums a token's experts before rounding, so the last digits differ.
+    model = experts_model(tmp_path, random_experts(GEOMETRY, ["down"]), GEOMETRY, "int8")
+    feed, results = random_feed(GEOMETRY, 9), []
+    for way in ("shared", "gathered"):
+        monkeypatch.setenv("MOBE_POOL", way)
+        results.append(run(model, feed))
+    assert 1e-4 < relative_error(*results) < TOLERANCE["int8"]
+
+
+def test_weights_beyond_four_gigabytes_of_external_data(tmp_path):
+    weight, hidden = torch.randn(40, 64), torch.randn(1, 3, 64)
+    with (tmp_path / "model.onnx.data").open("wb") as data:
+        data.seek(5 * 2**30 + 1)  # a hole, which takes no disk
+        graph, given = ModelGraph(data, "fp32"), typed("hidden", ir.DataType.FLOAT, [1, 3, 64])
+        output = graph.linear(given, graph.matrix("matrix", weight), len(weight))
+    ir.save(graph.model([given], [output], {}), tmp_path / "model.onnx")
+    actual = open_session(tmp_path / "model.onnx").run(None, {"hidden": hidden.numpy()})[0]
+    assert relative_error(actual, (hidden @ weight.T).numpy()) < TOLERANCE["fp32"]
