@@ -53,8 +53,9 @@ def test_a_file_saved_on_windows_gives_the_same_tokens(windows, tmp_path, name, 
     assert torch.equal(windows(saved), windows(clean))
 
 
-def test_messages_go_through_the_chat_template(windows, tmp_path):
-    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": CHAT}))
+@pytest.mark.parametrize("role", ["user", " User"])
+def test_messages_go_through_the_chat_template(windows, tmp_path, role):
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": CHAT}).replace("user", role))
     text = tiny.tokenizer().decode(windows(tmp_path / "chat.jsonl")[0])
     assert text == "<user>Why is the sky blue?<end><assistant>Air.<end>"
 

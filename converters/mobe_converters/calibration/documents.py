@@ -73,7 +73,8 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[Document]:
 def _document(record: Any, where: str) -> Document:
     match record:
         case {"messages": [_, *_] as messages} if all(map(is_message, messages)):
-            return list(messages)
+            # Chat templates pass over a role that they do not know, without a word.
+            return [message | {"role": message["role"].strip().lower()} for message in messages]
         case {"text": str(text)} | {"content": str(text)}:
             return text
     raise MobeError(
