@@ -33,7 +33,8 @@ from mobe_export.outputs import StrPath, folder_output, onnx_outputs, require_ap
 from mobe_runtime.decoder import Decoder
 from mobe_runtime.errors import MobeError
 
-_PARITY_TOKENS = 256
+# Of every window: rounding can upset a first token's attention sink, and its whole window with it.
+_PARITY_LENGTH = 48
 _QUALITY_TOKENS = 4096
 
 
@@ -185,7 +186,7 @@ class _Exporter:
         device, progress = self._device, self._progress
         write_decoder(checkpoint, path, self._precision, self._metadata, progress)
         decoder = Decoder(path)
-        sample = self._windows[:1, :_PARITY_TOKENS]
+        sample = self._windows[:, :_PARITY_LENGTH]
         parity = Reference.run(checkpoint, sample, device, "Checking", progress).compare(decoder)
         require_parity(parity, self._precision)
         if against is None:
