@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -19,8 +18,7 @@ from mobe_converters.checkpoints.mobe import MobeCheckpoint, MobeWriter
 from mobe_converters.checkpoints.sources import source_record
 from mobe_converters.devices import deterministic, fast_dtype
 from mobe_converters.factoring.factors import Factors, FactorShape
-from mobe_converters.factoring.fit import Problem
-from mobe_converters.factoring.metric import measure_metrics, uniform_metric
+from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.factoring.plan import Budget
 from mobe_converters.files import read_json, write_json, writing
 from mobe_converters.geometry import PROJECTIONS
@@ -118,34 +116,18 @@ class Compression:
             "mobe_export": version("mobe-export"),
         }
 
-    def _problems(
-        self, layer: int, projections: Collection[str], traces: Traces
-    ) -> Iterator[tuple[str, Problem]]:
+    def _layer(self, layer: int, traces: Traces) -> ExpertLayer:
         source, device = self._source, self._device
         matrices = {name: source.dense_experts(layer, name).to(device) for name in PROJECTIONS}
-        if self._windows.numel():
-            metrics = measure_metrics(
-                traces.trace(layer, device), matrices, projections, self._dtype
-            )
-        else:
-            metrics = dict.fromkeys(
-                projections, uniform_metric(source.geometry, device, self._dtype)
-            )
-        for name in projections:
-            stack = matrices.pop(name)
-            yield name, Problem(stack.mT if name == "down" else stack, metrics.pop(name))
+        trace = traces.trace(layer, device) if self._windows.numel() else None
+        return ExpertLayer(source.geometry, matrices, trace, self._dtype)
 
     def _plan(self, traces: Traces, states: Path, progress: Progress) -> Plan:
         paths = {layer: states / f"rough-{layer}.json" for layer in self._source.moe_layers}
         waiting = [layer for layer, path in paths.items() if not path.exists()]
         progress.start("Planning", len(paths), len(paths) - len(waiting))
         for layer in waiting:
-            losses = {}
-            for name, problem in self._problems(layer, PROJECTIONS, traces):
-                loss = problem.rough_loss(self._budget.smallest.rank)
-                # Plain weight errors compare between matrices only as shares of their size.
-                losses[name] = loss if self._windows.numel() else loss / problem.total
-            write_json(paths[layer], losses)
+            write_json(paths[layer], self._layer(layer, traces).prices(self._budget.smallest.rank))
             progress.advance()
         return self._budget.plan(
             {
@@ -174,7 +156,7 @@ class Compression:
         self, layer: int, shapes: dict[str, FactorShape], traces: Traces, progress: Progress
     ) -> dict[str, Factors]:
         factored, errors = {}, dict.fromkeys(PROJECTIONS, "whole")
-        for name, problem in self._problems(layer, shapes, traces) if shapes else ():
+        for name, problem in self._layer(layer, traces).problems(shapes) if shapes else ():
             # Its own stream for each matrix, so that a resumed run draws the same numbers.
             seed = zlib.crc32(f"{layer} {name}".encode(), self._options.seed)
             generator = torch.Generator().manual_seed(seed)

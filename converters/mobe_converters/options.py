@@ -14,7 +14,7 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(tokens=16_384, steps=8),
-    "standard": Effort(tokens=65_536, steps=50),
+    "standard": Effort(tokens=98_304, steps=50),
     "thorough": Effort(tokens=262_144, steps=200),
 }
 PRECISIONS = ("fp32", "int8")

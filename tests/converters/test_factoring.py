@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -6,7 +8,13 @@ from torch.nn import functional
 
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.factoring.fit import Problem
-from mobe_converters.factoring.metric import Trace, measure_metrics, uniform_metric
+from mobe_converters.factoring.layer import ExpertLayer
+from mobe_converters.factoring.metric import (
+    Trace,
+    first_order_costs,
+    measure_metrics,
+    uniform_metric,
+)
 from mobe_converters.factoring.plan import TOLERANCE, Budget
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_runtime import MobeError
@@ -14,6 +22,12 @@ from mobe_runtime import MobeError
 CPU = torch.device("cpu")
 NARROW, WIDE = Geometry(8, 2, hidden=48, width=16), Geometry(8, 2, hidden=16, width=48)
 SHAPE = FactorShape(block=4, rank_blocks=4, pool_blocks=8)
+UNDAMPED = {
+    "_HIDDEN_DAMPING": 1e-3,
+    "_NEURON_DAMPING": 1e-3,
+    "_NEURON_CORRELATION": 1.0,
+    "_TEMPERING": 1.0,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -47,9 +61,9 @@ def random_layer(geometry, tokens=6000, routed=None):
 
 
 def first_order_cost(trace, matrices, name, error):
-    """Half the mean square of what `error` does to each token's loss, expert by expert."""
-    cost = 0.0
-    for expert in range(len(error)):
+    """By autograd: half the mean square of what `error`, [experts, width, hidden], does to loss."""
+    effects = torch.zeros(len(trace.hidden))
+    for expert, change in enumerate(error.mT if name == "down" else error):
         tokens, slots = torch.where(trace.experts == expert)
 
         def output(matrix, expert=expert, hidden=trace.hidden[tokens]):
@@ -57,27 +71,67 @@ def first_order_cost(trace, matrices, name, error):
             neurons = functional.silu(hidden @ own["gate"].T) * (hidden @ own["up"].T)
             return neurons @ own["down"].T
 
-        _, change = torch.autograd.functional.jvp(output, matrices[name][expert], error[expert])
-        effect = (change * trace.gradient[tokens]).sum(1) * trace.weights[tokens, slots]
-        cost += float(effect.square().sum())
-    return cost / (2 * len(trace.hidden))
+        _, moved = torch.autograd.functional.jvp(output, matrices[name][expert], change)
+        effects[tokens] += (moved * trace.gradient[tokens]).sum(1) * trace.weights[tokens, slots]
+    return float(effects.square().mean() / 2)
 
 
 @pytest.mark.parametrize("geometry", [NARROW, WIDE])
 @pytest.mark.parametrize("name", PROJECTIONS)
-def test_the_loss_predicts_the_effect_on_the_output_and_calibration_lowers_it(geometry, name):
+def test_the_loss_predicts_the_effect_on_the_output_and_calibration_lowers_it(
+    geometry, name, monkeypatch
+):
     trace, matrices = random_layer(geometry)
     target = matrices[name].mT if name == "down" else matrices[name]
-    calibrated = fit(target, measure_metrics(trace, matrices, [name], torch.float32)[name])
-    blind = fit(target, uniform_metric(geometry, CPU, torch.float32))
+
+    def metric():
+        return measure_metrics(trace, matrices, [name], torch.float32)[name]
 
     def cost(result):
-        error = rebuilt(result, geometry) - target
-        return first_order_cost(trace, matrices, name, error.mT if name == "down" else error)
+        return first_order_cost(trace, matrices, name, rebuilt(result, geometry) - target)
 
-    # The metric is damped, so it errs high.
-    assert 0.8 < calibrated.loss / cost(calibrated) < 2.5
-    assert cost(calibrated) < 0.9 * cost(blind)
+    blind = fit(target, uniform_metric(geometry, CPU, torch.float32))
+    assert cost(fit(target, metric())) < 0.9 * cost(blind)
+
+    # Damping makes the loss err high on purpose, so the prediction is checked without it.
+    for constant, value in UNDAMPED.items():
+        monkeypatch.setattr(f"mobe_converters.factoring.metric.{constant}", value)
+    undamped = fit(target, metric())
+    assert undamped.loss == pytest.approx(cost(undamped), rel=0.25)
+
+
+@pytest.mark.parametrize("name", PROJECTIONS)
+def test_first_order_costs_equal_autograd(name):
+    trace, matrices = random_layer(NARROW)
+    error = torch.randn(NARROW.shape("gate"))
+    cost = first_order_costs(trace, matrices, {name: error}, torch.float32)[name]
+    # Less the cap on the largest thousandth.
+    assert 0.9 < cost / first_order_cost(trace, matrices, name, error) <= 1
+
+
+@pytest.mark.parametrize("geometry", [NARROW, WIDE])
+def test_restoring_gives_back_the_output_that_least_squares_loses(geometry):
+    trace, matrices = random_layer(geometry)
+    shared = torch.linalg.qr(torch.randn(8, 16, 16)).Q @ torch.randn(16, 48)
+    matrices["up"] = matrices["up"] / 3 + (shared if geometry.pool_along_hidden else shared.mT)
+    metric = measure_metrics(trace, matrices, ["up"], torch.float32)["up"]
+    target = matrices["up"]
+    weighted = metric.neuron @ target @ metric.colour @ metric.hidden @ metric.colour
+
+    def shrinkage(metric):
+        fitted = rebuilt(fit(target, metric), geometry)
+        return float(1 - (fitted * weighted).sum() / (target * weighted).sum())
+
+    assert abs(shrinkage(metric)) < 0.5 * shrinkage(replace(metric, restoring=0.0))
+
+
+def test_a_price_counts_text_that_the_rough_fit_has_not_seen():
+    trace, matrices = random_layer(NARROW, tokens=1000)
+    trace.hidden[:, 8:] = 0  # few enough directions for one basis to hold
+    familiar = ExpertLayer(NARROW, matrices, trace, torch.float32).prices(SHAPE.rank)
+    trace.hidden[600:] = trace.hidden[600:].roll(8, 1)
+    novel = ExpertLayer(NARROW, matrices, trace, torch.float32).prices(SHAPE.rank)
+    assert novel["up"] > 10 * familiar["up"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -92,7 +146,8 @@ def test_the_reported_error_is_the_true_one_and_beats_one_shared_svd(geometry, d
     stacked = (matrices if geometry.pool_along_hidden else matrices.mT).flatten(0, 1)
     energies = torch.linalg.svdvals(stacked).square()
     tail = float(energies[SHAPE.rank :].sum())
-    assert Problem(matrices, metric).rough_loss(SHAPE.rank) == pytest.approx(tail, rel=0.02)
+    rough = Problem(matrices, metric).rough_error(SHAPE.rank).float()
+    assert float(rough.square().sum()) == pytest.approx(tail, rel=0.02)
     assert result.loss < 0.9 * tail
 
 
@@ -127,7 +182,9 @@ def test_all_zero_matrices_and_gradients_give_zeros():
 )
 def test_a_plan_meets_the_reduction_and_spares_costly_matrices(geometry, layers, reduction, random):
     losses = {
-        (layer, name): random.uniform(0.01, 9) for layer in range(layers) for name in PROJECTIONS
+        (layer + 1, name): random.uniform(0.01, 9)
+        for layer in range(layers)
+        for name in PROJECTIONS
     }
     parameters = int(1.1 * len(losses) * geometry.parameters)
     try:
@@ -139,6 +196,14 @@ def test_a_plan_meets_the_reduction_and_spares_costly_matrices(geometry, layers,
     assert all(savings[key] > 0 for key in plan)
     whole = [losses[key] for key in losses if key not in plan]
     assert all(losses[key] <= loss for key in plan for loss in whole)
+
+
+def test_the_first_layer_stays_whole_unless_it_is_far_the_cheapest():
+    def factored(first_price):
+        prices = {(0, "up"): first_price, (1, "up"): 1.0}
+        return list(Budget(NARROW, 2, 2 * NARROW.parameters, 0.15).plan(prices))
+
+    assert factored(0.5) == [(1, "up")] and factored(0.1) == [(0, "up")]
 
 
 def test_too_large_a_reduction_is_told_what_the_model_allows():

@@ -19,6 +19,7 @@ _RATE = 0.4  # a step's size beside the pool's, which starts at unit variance
 _MOMENTUM = 0.75
 _DECAY_SHARE = 0.6  # of the steps, at the end
 _START_NOISE = 0.3
+_RESTORING_DAMPING = 0.02
 _CPU_GROUP_ELEMENTS = 2**21  # a group of experts whose temporaries stay in the cache
 _GPU_GROUP_ELEMENTS = 2**27
 
@@ -73,15 +74,7 @@ class Problem:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The best A for these rows B, and B · C; in the type of `rows`."""
         rows_metric = rows @ self._long_metric[group].to(rows.dtype)
-        gram = (rows_metric @ rows.mT).float()
-        diagonal = gram.diagonal(dim1=1, dim2=2)
-        diagonal *= 1 + _RIDGE
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        for _ in range(16):  # bf16's rounding can outweigh the ridge
-            if not failed.any():
-                break
-            diagonal[failed > 0] *= 1.02
-            factor, failed = torch.linalg.cholesky_ex(gram)
+        factor = _cholesky((rows_metric @ rows.mT).float())
         solution = torch.cholesky_solve((target[group] @ rows_metric.mT).float().mT, factor)
         return solution.mT.to(rows.dtype), rows_metric
 
@@ -91,14 +84,17 @@ class Problem:
         product = (self._short_metric[group] @ residual) * (residual @ self._long_metric[group])
         return float(product.float().sum((1, 2)) @ self._metric.scale[group])
 
-    def rough_loss(self, rank: int) -> float:
-        """With one basis and no steps. It ranks matrices much as the full fit does."""
+    def rough_error(self, rank: int) -> torch.Tensor:
+        """With one basis and no steps: [experts, width, hidden]."""
         common = self._common_rows(rank).to(self._dtype)
-        loss = 0.0
+        whiten = self._metric.whiten.to(self._dtype)
+        errors = []
         for group in self._groups:
-            rows = common.expand(len(self._target[group]), -1, -1).contiguous()
-            loss += self._loss(self._solve(rows, self._target, group)[0], rows, group)
-        return max(loss, 0.0)
+            target = self._target[group]
+            rows = common.expand(len(target), -1, -1).contiguous()
+            error = torch.baddbmm(target, self._solve(rows, self._target, group)[0], rows, beta=-1)
+            errors.append((error if self._along_hidden else error.mT) @ whiten)
+        return torch.cat(errors)
 
     def _gradient(self, pool: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         gradient = torch.zeros_like(pool)
@@ -140,6 +136,22 @@ class Problem:
             on_step()
         return self._finish(pool, index, dtype)
 
+    def _restored(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> torch.Tensor:
+        """Undoes the shrinking of least squares, at the price of a little more noise.
+
+        Part of the residual is K · W, the matrix's own output scaled down. Every matrix errs that
+        way, so it adds up through the model where noise cancels. (1 + K) · A gives it back.
+        """
+        target_metric = self._target_metric[group]
+        residual = torch.baddbmm(self._exact[group], own, rows, alpha=-1).to(self._dtype)
+        gram = (target_metric @ self._target[group].mT).float()
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal += _RESTORING_DAMPING * diagonal.median(1, keepdim=True).values + 1e-30
+        lost = (residual @ target_metric.mT).float()
+        return torch.baddbmm(
+            own, lost, torch.cholesky_solve(own, _cholesky(gram)), alpha=self._metric.restoring
+        )
+
     def _finish(self, pool: torch.Tensor, index: torch.Tensor, dtype: torch.dtype) -> Fit:
         """Leaves the whitened space, rounds the pool, and solves A against what is stored."""
         metric = self._metric
@@ -152,12 +164,28 @@ class Problem:
         for group in self._groups:
             rows = pool[index[group]].flatten(1, 2)
             own = self._solve(rows, self._exact, group)[0]
+            if metric.restoring:
+                own = self._restored(own, rows, group)
             loss += self._loss(own, rows, group)
             coefficients.append(
                 (own if self._along_hidden else metric.whiten @ own).to(dtype).cpu()
             )
         factors = Factors(torch.cat(coefficients), stored.cpu(), index.int().cpu())
         return Fit(factors, loss, loss / self.total)
+
+
+def _cholesky(gram: torch.Tensor) -> torch.Tensor:
+    """Raises the diagonals by the ridge, in place."""
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal *= 1 + _RIDGE
+    factor: torch.Tensor
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    for _ in range(16):  # bf16's rounding can outweigh the ridge
+        if not failed.any():
+            break
+        diagonal[failed > 0] *= 1.02
+        factor, failed = torch.linalg.cholesky_ex(gram)
+    return factor
 
 
 def _unit(tensor: torch.Tensor) -> torch.Tensor:

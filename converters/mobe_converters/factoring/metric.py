@@ -5,7 +5,7 @@ over the hidden axis and N one over the expert's neurons: of inputs on the side 
 matrix reads, and of gradients on the side where it writes.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from mobe_converters.geometry import Geometry
 
-_TEMPERING = 0.75  # keeps a few tokens from dominating a covariance
+_TEMPERING = 0.5  # keeps a few tokens from dominating a covariance
 _TOKEN_CAP = 0.99
 _SCALE_CAP = 0.999
 _SCALE_FLOOR = 0.02  # of the layer's mean, so that an expert which saw no text is still fitted
@@ -23,6 +23,8 @@ _OWN_HIDDEN_SHARE = 0.7  # the rest is the layer's
 _HIDDEN_DAMPING = 0.5
 _NEURON_CORRELATION = 0.6
 _NEURON_DAMPING = 0.1
+# A gate's neurons fire in the tail of their input, which shrinks more than the average does.
+_RESTORING = {"gate": 1.6, "up": 1.0, "down": 1.0}
 _TINY = 1e-30
 
 
@@ -34,6 +36,9 @@ class Trace(NamedTuple):
     weights: torch.Tensor  # [tokens, top k]
     gradient: torch.Tensor  # [tokens, hidden], at the block's output
 
+    def part(self, tokens: slice) -> "Trace":
+        return Trace(*(field[tokens] for field in self))
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -44,6 +49,7 @@ class Metric:
     hidden: torch.Tensor  # [experts, hidden, hidden]
     neuron: torch.Tensor  # [experts, width, width]
     scale: torch.Tensor  # [experts]
+    restoring: float  # how much of a fit's shrinkage to give back
 
 
 def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Metric:
@@ -56,6 +62,7 @@ def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype)
         hidden=identity.to(dtype).expand(geometry.experts, -1, -1),
         neuron=neuron.expand(geometry.experts, -1, -1),
         scale=torch.ones(geometry.experts, device=device),
+        restoring=0.0,
     )
 
 
@@ -138,6 +145,39 @@ def _neuron_vectors(
     }
 
 
+def _routed(
+    trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]]:
+    """For each expert: its tokens, their routing weights, and their `_neuron_vectors`."""
+    for expert in range(len(matrices["gate"])):
+        tokens, slots = torch.where(trace.experts == expert)
+        vectors = _neuron_vectors(
+            trace.hidden[tokens].to(dtype),
+            trace.gradient[tokens].to(dtype),
+            {name: stack[expert].to(dtype) for name, stack in matrices.items()},
+        )
+        yield tokens, trace.weights[tokens, slots], vectors
+
+
+def first_order_costs(
+    trace: Trace,
+    matrices: Mapping[str, torch.Tensor],
+    errors: Mapping[str, torch.Tensor],
+    dtype: torch.dtype,
+) -> dict[str, float]:
+    """The KL that each error, [experts, width, hidden], adds on these very tokens."""
+    effects = {name: trace.weights.new_zeros(len(trace.hidden)) for name in errors}
+    for expert, (tokens, routing, vectors) in enumerate(_routed(trace, matrices, dtype)):
+        for name, error in errors.items():
+            side = trace.gradient if name == "down" else trace.hidden
+            change = side[tokens].to(dtype) @ error[expert].to(dtype).mT
+            effects[name][tokens] += routing * (change.float() * vectors[name]).sum(1)
+    return {
+        name: float(_capped(effect.square(), _SCALE_CAP).mean() / 2)
+        for name, effect in effects.items()
+    }
+
+
 def measure_metrics(
     trace: Trace,
     matrices: Mapping[str, torch.Tensor],
@@ -156,14 +196,8 @@ def measure_metrics(
     ]
     neuron = {name: empty((experts, width, width)) for name in projections}
     scale = {name: overall.new_empty(experts) for name in projections}
-    for expert in range(experts):
-        tokens, slots = torch.where(trace.experts == expert)
-        vectors = _neuron_vectors(
-            trace.hidden[tokens].to(dtype),
-            trace.gradient[tokens].to(dtype),
-            {name: stack[expert].to(dtype) for name, stack in matrices.items()},
-        )
-        routing = trace.weights[tokens, slots].square()
+    for expert, (tokens, weights, vectors) in enumerate(_routed(trace, matrices, dtype)):
+        routing = weights.square()
         for side, names, hidden in groups:
             energy = {name: _energy(vectors[name]) for name in names}
             importance = {name: routing * side.energy[tokens] * energy[name] for name in names}
@@ -181,6 +215,7 @@ def measure_metrics(
             neuron[name],
             scale[name].clamp(min=_SCALE_FLOOR * scale[name].mean() + _TINY)
             / (2 * len(trace.hidden)),
+            _RESTORING[name],
         )
         for side, names, hidden in groups
         for name in names

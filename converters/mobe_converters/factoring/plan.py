@@ -17,6 +17,9 @@ TOLERANCE = 0.005  # of the model's parameters
 # Saving less than this share of the most a matrix can is no cheaper by the parameter, and makes
 # more matrices to fit and larger pools to read.
 _LEAST_SHARE = 0.65
+# Layer 0 reads little but token identities, so its fit holds only for the vocabulary that
+# calibration saw. A rare first token can then fail to make an attention sink, which ruins a text.
+_FIRST_LAYER_RISK = 4.0
 
 
 def _loss_ratio(share: float) -> float:
@@ -63,6 +66,10 @@ class Budget:
         most, step = smallest.saving(self.geometry), smallest.block * self.geometry.long
         if most <= 0:
             return {}
+        rough_losses = {
+            key: rough * (_FIRST_LAYER_RISK if key[0] == 0 else 1)
+            for key, rough in rough_losses.items()
+        }
 
         def loss(extra_blocks: int) -> float:
             return _loss_ratio(1 - extra_blocks * step / most)
