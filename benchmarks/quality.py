@@ -10,7 +10,8 @@ import torch
 from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.devices import choose_device
-from mobe_converters.fidelity import Reference
+from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
+from mobe_converters.evaluation.scores import agreement
 from mobe_converters.progress import SILENT
 from mobe_runtime.decoder import Decoder
 from mobe_runtime.text import TextCodec
@@ -51,13 +52,16 @@ def main(models: tuple[Path, ...], original: str, prose: Path, chat: Path, maths
         "maths": cut(codec, worked_problems(maths), 3),
     }
     references = [
-        Reference.run(checkpoint, windows, choose_device(None), kind, SILENT)
+        CheckpointRun(checkpoint, windows, choose_device(None), kind, SILENT)
         for kind, windows in texts.items()
     ]
     print(f"| model | {' | '.join(texts)} | mean KL | top-1 |\n{'|---' * (len(texts) + 3)}|")
     for model in models:
         decoder = Decoder(model)
-        results = [reference.compare(decoder) for reference in references]
+        results = [
+            agreement(OnnxRun(decoder, windows), reference, windows, SILENT)
+            for windows, reference in zip(texts.values(), references, strict=True)
+        ]
         divergences = [result.kl for result in results]
         cells = [f"{kl:.4f}" for kl in (*divergences, sum(divergences) / len(results))]
         top1 = sum(result.top1 for result in results) / len(results)

@@ -5,19 +5,23 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Agreement, Report
+from mobe_converters.reports import Agreement, Evaluation, Report, RoutingShift
 from mobe_runtime import MobeError, load
 
 if TYPE_CHECKING:
+    from mobe_export.evaluation import eval
     from mobe_export.pipeline import compress, convert, expand, export
 
 __all__ = [
     "Agreement",
+    "Evaluation",
     "MobeError",
     "Progress",
     "Report",
+    "RoutingShift",
     "compress",
     "convert",
+    "eval",
     "expand",
     "export",
     "generate",
@@ -34,5 +38,6 @@ def generate(
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, which `--help` and `generate` should not wait for.
     if name in __all__:
-        return getattr(import_module("mobe_export.pipeline"), name)
+        module = "evaluation" if name == "eval" else "pipeline"
+        return getattr(import_module(f"mobe_export.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

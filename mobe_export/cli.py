@@ -10,7 +10,14 @@ import click
 
 import mobe_export
 import mobe_runtime
-from mobe_converters.options import DEFAULT_PRECISION, DTYPES, EFFORTS, PRECISIONS, CompressOptions
+from mobe_converters.options import (
+    DEFAULT_PRECISION,
+    DTYPES,
+    EFFORTS,
+    EVALUATION_TOKENS,
+    PRECISIONS,
+    CompressOptions,
+)
 from mobe_export.terminal import TerminalProgress, describe
 from mobe_runtime.errors import MobeError
 from mobe_runtime.model import GenerationOptions
@@ -59,6 +66,7 @@ def _in_and_out(source: str, out: str, out_help: str) -> Decorator:
 
 
 _ANY_SOURCE = "A folder, a hub id, or a short name such as qwen3-30b."
+_ANY_TEXT = "Text, JSON Lines, or a hub data set as OWNER/NAME[:CONFIG[:SPLIT]]."
 _to_onnx = _together(
     _in_and_out(_ANY_SOURCE, "FILE.onnx", "The model; its weights go to FILE.onnx.data."),
     click.option(
@@ -84,7 +92,7 @@ _compressing = _together(
         "--calibration",
         metavar="FILE|DATASET|none",
         show_default="built-in text",
-        help="Text, JSON Lines, or a hub data set as OWNER/NAME[:CONFIG[:SPLIT]].",
+        help=_ANY_TEXT,
     ),
     click.option("--seed", default=CompressOptions.seed, help="The same seed, the same result."),
     click.option(
@@ -94,13 +102,17 @@ _compressing = _together(
 _device = click.option(
     "--device", metavar="DEVICE", show_default="a GPU if there is one", help="cpu, cuda or cuda:N."
 )
+_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 _reporting = _together(
-    click.option("--force", is_flag=True, help="Replace an existing output."),
-    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+    click.option("--force", is_flag=True, help="Replace an existing output."), _json
 )
 
 
-def _run(function: Callable[..., mobe_export.Report], as_json: bool, **arguments: Any) -> None:
+def _run(
+    function: Callable[..., mobe_export.Report | mobe_export.Evaluation],
+    as_json: bool,
+    **arguments: Any,
+) -> None:
     with TerminalProgress() as progress:
         report = function(progress=progress, **arguments)
     click.echo(json.dumps(asdict(report), indent=2) if as_json else describe(report))
@@ -147,6 +159,22 @@ def export(**arguments: Any) -> None:
 def expand(**arguments: Any) -> None:
     """Turn a MoBE checkpoint back into a plain one, for any other engine."""
     _run(mobe_export.expand, **arguments)
+
+
+@main.command()
+@click.option(
+    "--in", "source", required=True, metavar="MODEL", help="An ONNX file or a checkpoint."
+)
+@click.option("--against", required=True, metavar="SRC", help=f"The original. {_ANY_SOURCE}")
+@click.option(
+    "--text", metavar="FILE|DATASET", show_default="built-in held-out text", help=_ANY_TEXT
+)
+@click.option("--tokens", default=EVALUATION_TOKENS, help="At most so many, from the text's start.")
+@_device
+@_json
+def eval(**arguments: Any) -> None:
+    """Measure perplexity, KL, top-1 agreement and routing against the original."""
+    _run(mobe_export.eval, **arguments)
 
 
 _MODELS_OWN = "the model's"

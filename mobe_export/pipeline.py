@@ -15,7 +15,8 @@ from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_source
 from mobe_converters.compress import Compression
 from mobe_converters.devices import choose_device
-from mobe_converters.fidelity import Reference, require_parity
+from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
+from mobe_converters.evaluation.scores import agreement, require_parity
 from mobe_converters.files import folder_bytes, link_folder, require_space, staged
 from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
 from mobe_converters.onnx_export.packing import bytes_per_weight
@@ -183,13 +184,16 @@ class _Exporter:
         self, checkpoint: Checkpoint, path: Path, against: Checkpoint | None = None
     ) -> tuple[Agreement, Agreement | None]:
         """Gives the file's agreement with `checkpoint`, and with `against`."""
-        device, progress = self._device, self._progress
-        write_decoder(checkpoint, path, self._precision, self._metadata, progress)
+        write_decoder(checkpoint, path, self._precision, self._metadata, self._progress)
         decoder = Decoder(path)
-        sample = self._windows[:, :_PARITY_LENGTH]
-        parity = Reference.run(checkpoint, sample, device, "Checking", progress).compare(decoder)
+        parity = self._compare(decoder, checkpoint, self._windows[:, :_PARITY_LENGTH], "Checking")
         require_parity(parity, self._precision)
         if against is None:
             return parity, None
-        original = Reference.run(against, self._windows, device, "Measuring", progress)
-        return parity, original.compare(decoder)
+        return parity, self._compare(decoder, against, self._windows, "Measuring")
+
+    def _compare(
+        self, decoder: Decoder, checkpoint: Checkpoint, windows: torch.Tensor, stage: str
+    ) -> Agreement:
+        reference = CheckpointRun(checkpoint, windows, self._device, stage, self._progress)
+        return agreement(OnnxRun(decoder, windows), reference, windows, SILENT)

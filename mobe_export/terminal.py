@@ -7,7 +7,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Report
+from mobe_converters.reports import Evaluation, Report
 
 _LOG_SECONDS = 30
 
@@ -68,7 +68,31 @@ class TerminalProgress(Progress):
         self._console.print(message)
 
 
-def describe(report: Report) -> str:
+def describe(report: Report | Evaluation) -> str:
+    return _describe_output(report) if isinstance(report, Report) else _describe_evaluation(report)
+
+
+def _aligned(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<11} {value}" for name, value in rows.items())
+
+
+def _describe_evaluation(evaluation: Evaluation) -> str:
+    quality = evaluation.quality
+    rows = {
+        "Tokens": f"{quality.tokens:,}",
+        "Perplexity": f"{quality.perplexity:,.2f}; the original's is "
+        f"{quality.reference_perplexity:,.2f}",
+        "KL": f"{quality.kl:.4f} nats a token",
+        "Top-1": f"{quality.top1:.1%} agree",
+    }
+    layers = (
+        f"{shift.layer:>5}  {shift.changed:>15.1%}  {shift.usage:>10.1%}"
+        for shift in evaluation.routing
+    )
+    return "\n".join([_aligned(rows), "", "layer  choices changed  load moved", *layers])
+
+
+def _describe_output(report: Report) -> str:
     precision = f" at {report.precision}" if report.precision else ""
     rows = {
         "Wrote": report.output,
@@ -87,4 +111,4 @@ def describe(report: Report) -> str:
             f"KL {parity.kl:.2g} with the checkpoint; logits differ by "
             f"{parity.logit_error:.2g} of their range"
         )
-    return "\n".join(f"{name:<11} {value}" for name, value in rows.items())
+    return _aligned(rows)

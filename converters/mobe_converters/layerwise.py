@@ -1,8 +1,8 @@
 """transformers' own forward pass, with one layer's weights in memory at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,10 +10,16 @@ from torch import nn
 from mobe_converters.checkpoints.checkpoint import EMBEDDING, OUTPUT_HEAD, Checkpoint
 from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
 from mobe_converters.geometry import PROJECTIONS
-from mobe_converters.progress import Progress
 
 _BATCH_TOKENS = 2048
 _GROUPED_MM_ALIGNMENT = 8
+
+
+class ExpertsCall(NamedTuple):
+    hidden: torch.Tensor  # [tokens, hidden]
+    experts: torch.Tensor  # [tokens, top k]
+    weights: torch.Tensor
+    output: torch.Tensor
 
 
 class _Tap(nn.Module):
@@ -78,7 +84,7 @@ class LayerwiseModel:
         return torch.cat(states)
 
     @contextmanager
-    def layer(self, index: int) -> Iterator[nn.Module]:
+    def layer(self, index: int) -> Iterator[None]:
         """Holds a layer's weights, for `run`."""
         checkpoint = self.checkpoint
         tensors = {
@@ -90,7 +96,22 @@ class LayerwiseModel:
                 {name: self.place(checkpoint.dense_experts(index, name)) for name in PROJECTIONS},
             )
         with self._loaded(self._layers[index], tensors):
-            yield self._layers[index]
+            yield
+
+    @contextmanager
+    def watching_experts(self, index: int) -> Iterator[list[ExpertsCall]]:
+        """A list that grows with each call of a layer's routed experts, if it has any."""
+        calls: list[ExpertsCall] = []
+
+        def record(_: nn.Module, arguments: tuple[Any, Any, Any], output: torch.Tensor) -> None:
+            calls.append(ExpertsCall(*arguments, output))
+
+        with ExitStack() as hooks:
+            if index in self.checkpoint.moe_layers:
+                name = f"{self.checkpoint.family.block}.experts"
+                experts = self._layers[index].get_submodule(name)
+                hooks.enter_context(experts.register_forward_hook(record))
+            yield calls
 
     def run(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self._layers[index](hidden, **self._taps[index].arguments)
@@ -103,13 +124,6 @@ class LayerwiseModel:
             for batch in self.batches(states):
                 result[batch] = self.run(index, self.place(states[batch]))
         return result
-
-    def final_states(self, tokens: torch.Tensor, progress: Progress) -> torch.Tensor:
-        states = self.embed(tokens)
-        for index in self.checkpoint.layers:
-            states = self.advance(index, states)
-            progress.advance()
-        return states
 
     @contextmanager
     def head(self) -> Iterator[None]:

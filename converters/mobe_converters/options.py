@@ -21,6 +21,7 @@ PRECISIONS = ("fp32", "int8")
 DEFAULT_PRECISION = "int8"
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 NO_CALIBRATION = "none"
+EVALUATION_TOKENS = 16_384
 
 
 def require_choice(option: str, value: str, choices: Collection[str]) -> None:

@@ -5,12 +5,27 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Agreement:
-    """Between two models, on text that calibration never sees."""
+    """Of a model with a reference, on the same text."""
 
     tokens: int
     kl: float  # mean, in nats a token
     top1: float  # the share of positions with the same likeliest token
     logit_error: float  # each position's largest difference over its range; the median
+    perplexity: float
+    reference_perplexity: float
+
+
+@dataclass(frozen=True)
+class RoutingShift:
+    layer: int
+    changed: float  # the share of the original's choices of an expert that are no longer made
+    usage: float  # the share of the layer's load that has moved: total variation distance
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    quality: Agreement
+    routing: list[RoutingShift]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from mobe_runtime.library import library_path
 
 PREFILL_CHUNK = 512  # bounds attention's scratch memory on long prompts
 _ONLY_FATAL = 4  # errors reach the caller as exceptions, and need no log line too
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _SOURCE_LOCATION = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:.*?\)|\w+) "
 )
@@ -44,7 +45,8 @@ class Cache:
 
 
 class Decoder:
-    def __init__(self, path: Path, threads: int | None = None) -> None:
+    def __init__(self, path: Path, threads: int | None = None, graph: bytes | None = None) -> None:
+        """`graph` stands in for the file's own, over the same weights."""
         if not path.is_file():
             raise MobeError(f"The model {path} is missing, or is not a file.")
         if threads is not None and threads < 1:
@@ -55,10 +57,14 @@ class Decoder:
         options.intra_op_num_threads = threads or 0
         options.register_custom_ops_library(library_path())
         with _reporting("load", path):
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            if graph:
+                options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent.absolute()))
+            self._session = onnxruntime.InferenceSession(
+                graph or path, options, ["CPUExecutionProvider"]
+            )
         properties = self._session.get_modelmeta().custom_metadata_map
         self.metadata = contract.Metadata.from_properties(properties, path)
-        self._vocabulary: int = self._session.get_outputs()[0].shape[-1]
+        self.vocabulary: int = self._session.get_outputs()[0].shape[-1]
         self._cache_shapes = {
             value.name.removeprefix(contract.PAST): (value.shape[1], value.shape[3])
             for value in self._session.get_inputs()
@@ -90,16 +96,10 @@ class Decoder:
         """Appends [rows, length] tokens. Gives the logits of the last `keep` positions, or all."""
         count, length = tokens.shape
         lengths = cache.lengths[first_row : first_row + count]
-        ends = lengths[:, None] + length
-        if ends.max() > cache.capacity:
+        if lengths.max() + length > cache.capacity:
             raise MobeError(f"The cache is full: it holds {cache.capacity:,} tokens a row.")
-        logits = np.empty((count, min(keep or length, length), self._vocabulary), np.float32)
-        inputs = {
-            contract.INPUT_IDS: np.ascontiguousarray(tokens, np.int64),
-            contract.ATTENTION_MASK: (np.arange(ends.max()) < ends).astype(np.int64),
-            contract.POSITION_IDS: lengths[:, None] + np.arange(length),
-            contract.LOGITS_TO_KEEP: np.array([logits.shape[1]], np.int64),
-        }
+        logits = np.empty((count, min(keep or length, length), self.vocabulary), np.float32)
+        inputs = _inputs(tokens, lengths, logits.shape[1])
         with _reporting("run", self.path):
             binding = self._binding(cache, range(first_row, first_row + count))
             for name, array in inputs.items():
@@ -108,6 +108,15 @@ class Decoder:
             self._session.run_with_iobinding(binding)
         lengths += length
         return logits
+
+    def inspect(self, tokens: np.ndarray, outputs: Sequence[str]) -> list[np.ndarray]:
+        """For [rows, length] tokens with no past: all the logits, and then these outputs."""
+        rows, length = tokens.shape
+        inputs = _inputs(tokens, np.zeros(rows, np.int64), length)
+        for name, empty in self.new_cache(rows, capacity=0).buffers.items():
+            inputs[contract.PAST + name] = empty
+        with _reporting("run", self.path):
+            return list(self._session.run([contract.LOGITS, *outputs], inputs))
 
     def _binding(self, cache: Cache, rows: range) -> Any:
         if rows not in cache.bindings:
@@ -118,6 +127,17 @@ class Decoder:
                 binding.bind_input(contract.PAST + name, *location)
                 binding.bind_output(contract.PRESENT + name, *location)
         return cache.bindings[rows]
+
+
+def _inputs(tokens: np.ndarray, lengths: np.ndarray, keep: int) -> dict[str, np.ndarray]:
+    """All but the cache. `lengths` are those of the rows' pasts."""
+    ends = lengths[:, None] + tokens.shape[1]
+    return {
+        contract.INPUT_IDS: np.ascontiguousarray(tokens, np.int64),
+        contract.ATTENTION_MASK: (np.arange(ends.max()) < ends).astype(np.int64),
+        contract.POSITION_IDS: lengths[:, None] + np.arange(tokens.shape[1]),
+        contract.LOGITS_TO_KEEP: np.array([keep], np.int64),
+    }
 
 
 def _location(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:

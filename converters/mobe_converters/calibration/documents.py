@@ -23,8 +23,13 @@ _DATASET_ROWS = 20_000
 _DATASET = re.compile(r"([\w.-]+/[\w.-]+)(?::([^:]*))?(?::([^:]+))?")
 
 
-def read_documents(source: str | None) -> Iterator[Document]:
-    """None is the built-in corpus. A file wins over a data set of the same name."""
+def read_documents(
+    source: str | None, option: str = "--calibration", piece: int = _PIECE_CHARACTERS
+) -> Iterator[Document]:
+    """None is the built-in corpus. A file wins over a data set of the same name.
+
+    Plain text comes in pieces of about `piece` characters.
+    """
     if source is None:
         for file in sorted(CORPUS.glob("*.jsonl")):
             yield from read_file(file)
@@ -32,24 +37,27 @@ def read_documents(source: str | None) -> Iterator[Document]:
     path = Path(source).expanduser()
     dataset = _DATASET.fullmatch(source)
     is_file = path.exists() or path.suffix.lower() in (".txt", *_JSON_LINES, *_TABLES)
-    yield from read_file(path) if is_file or not dataset else _read_dataset(*dataset.groups())
+    if dataset and not is_file:
+        yield from _read_dataset(option, *dataset.groups())
+    else:
+        yield from read_file(path, piece)
 
 
-def read_file(path: Path) -> Iterator[Document]:
+def read_file(path: Path, piece: int = _PIECE_CHARACTERS) -> Iterator[Document]:
     if path.suffix.lower() in _TABLES:
-        raise MobeError(f"{path}: calibration files are plain text, or JSON Lines named .jsonl.")
+        raise MobeError(f"{path}: text files are plain text, or JSON Lines named .jsonl.")
     try:
         with path.open(encoding="utf-8-sig") as file:
             is_json_lines = path.suffix.lower() in _JSON_LINES
-            yield from _json_lines(file, path) if is_json_lines else _pieces(file, path)
+            yield from _json_lines(file, path) if is_json_lines else _pieces(file, path, piece)
     except UnicodeDecodeError as error:
         raise MobeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
-        raise MobeError(f"Cannot read the calibration file {path}: {error.strerror}.") from error
+        raise MobeError(f"Cannot read the text file {path}: {error.strerror}.") from error
 
 
-def _pieces(file: TextIO, path: Path) -> Iterator[Document]:
-    while piece := file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
+def _pieces(file: TextIO, path: Path, size: int) -> Iterator[Document]:
+    while piece := file.read(size) + file.readline(_PIECE_CHARACTERS):
         if "\0" in piece:
             raise MobeError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
         if piece.strip():
@@ -83,7 +91,9 @@ def _document(record: Any, where: str) -> Document:
     )
 
 
-def _read_dataset(name: str, config: str | None, split: str | None) -> Iterator[Document]:
+def _read_dataset(
+    option: str, name: str, config: str | None, split: str | None
+) -> Iterator[Document]:
     from datasets import load_dataset  # takes seconds, and most runs do without
 
     try:
@@ -96,6 +106,6 @@ def _read_dataset(name: str, config: str | None, split: str | None) -> Iterator[
     except Exception as error:  # datasets lets its readers' and the network's errors through
         cause = " ".join(str(error).split())
         raise MobeError(
-            f"--calibration {name} is not a file, and loading it as a data set "
+            f"{option} {name} is not a file, and loading it as a data set "
             f"(OWNER/NAME[:CONFIG[:SPLIT]]) failed: {cause}"
         ) from error

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
 
 from mobe_converters.factoring.metric import Trace
 from mobe_converters.files import write_tensors
@@ -97,19 +96,11 @@ def _backward(
     """The gradient at the layer's input, and the fields of its `Trace` if it has experts."""
     result = torch.empty_like(inputs)
     parts: list[tuple[torch.Tensor, ...]] = []
-    calls: list[tuple[torch.Tensor, ...]] = []
-
-    def record(_: nn.Module, arguments: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        calls.append((*arguments, output))
-
-    with model.layer(layer) as module, torch.enable_grad():
-        if layer in model.checkpoint.moe_layers:
-            experts = module.get_submodule(f"{model.checkpoint.family.block}.experts")
-            experts.register_forward_hook(record)
+    with model.layer(layer), model.watching_experts(layer) as calls, torch.enable_grad():
         for batch in model.batches(inputs):
             hidden = model.place(inputs[batch]).requires_grad_()
             output = model.run(layer, hidden)
-            watched = [hidden, *(call[-1] for call in calls)]
+            watched = [hidden, *(call.output for call in calls)]
             found = torch.autograd.grad(output, watched, model.place(gradients[batch]))
             result[batch] = found[0]
             if calls:

@@ -14,6 +14,7 @@ from mobe_runtime.text import TextCodec
 
 _WINDOW = 512
 _FEWEST_TOKENS = 32
+_MOST_EVALUATED = 2**20  # each token's hidden state stays in memory
 _CHARACTERS_PER_TOKEN = 12  # well above any real text's
 _TEMPLATE_DATE = datetime(2025, 1, 1)  # chat templates print the date; results must not vary by it
 
@@ -24,8 +25,9 @@ def _plain(document: Document) -> str:
     return "\n\n".join(message["content"] for message in document)
 
 
-def _sample(documents: Iterable[Document], characters: int, seed: int) -> list[Document]:
+def _sample(documents: Iterable[Document], tokens: int, seed: int) -> list[Document]:
     """A shuffled sample from all of the source, in memory that does not grow with it."""
+    characters = tokens * _CHARACTERS_PER_TOKEN
     generator = random.Random(seed)
     kept: list[tuple[float, int, int, Document]] = []
     total = 0
@@ -40,17 +42,17 @@ def _sample(documents: Iterable[Document], characters: int, seed: int) -> list[D
 
 
 def _windows(
-    documents: Iterable[Document], metadata: Metadata, vocabulary: int, tokens: int, seed: int
+    documents: Iterable[Document], metadata: Metadata, vocabulary: int, tokens: int
 ) -> torch.Tensor:
     codec = TextCodec(metadata)
     stream: list[int] = []
-    for document in _sample(documents, tokens * _CHARACTERS_PER_TOKEN, seed):
-        if len(stream) >= tokens:
-            break
+    for document in documents:
         if isinstance(document, list) and codec.has_chat_template:
             stream += codec.encode_chat(document, reply=False, now=_TEMPLATE_DATE)
         else:
             stream += codec.encode(_plain(document)) + metadata.stop_tokens[-1:]
+        if len(stream) >= tokens:
+            break
     if max(stream, default=0) >= vocabulary:
         raise MobeError(
             f"tokenizer.json gives the token {max(stream)}, but vocab_size in config.json is "
@@ -65,7 +67,7 @@ def calibration_windows(
     source: str | None, metadata: Metadata, vocabulary: int, tokens: int, seed: int
 ) -> torch.Tensor:
     """[windows, length], of `tokens` tokens in all or as many as the source has."""
-    windows = _windows(read_documents(source), metadata, vocabulary, tokens, seed)
+    windows = _windows(_sample(read_documents(source), tokens, seed), metadata, vocabulary, tokens)
     if windows.numel() < _FEWEST_TOKENS:
         raise MobeError(
             f"--calibration {source} has only {windows.numel()} tokens of text. "
@@ -76,4 +78,21 @@ def calibration_windows(
 
 def held_out_windows(metadata: Metadata, vocabulary: int, tokens: int) -> torch.Tensor:
     """Built-in text that calibration never sees."""
-    return _windows(read_file(HELD_OUT), metadata, vocabulary, tokens, seed=0)
+    return _windows(_sample(read_file(HELD_OUT), tokens, seed=0), metadata, vocabulary, tokens)
+
+
+def evaluation_windows(
+    source: str | None, metadata: Metadata, vocabulary: int, tokens: int
+) -> torch.Tensor:
+    """From the start of the source and in its order, as published perplexities are measured."""
+    if not _FEWEST_TOKENS <= tokens <= _MOST_EVALUATED:
+        raise MobeError(
+            f"--tokens must be from {_FEWEST_TOKENS} to {_MOST_EVALUATED:,}, not {tokens}."
+        )
+    if source is None:
+        return held_out_windows(metadata, vocabulary, tokens)
+    documents = read_documents(source, "--text", piece=tokens * _CHARACTERS_PER_TOKEN)
+    windows = _windows(documents, metadata, vocabulary, tokens)
+    if windows.numel() < _FEWEST_TOKENS:
+        raise MobeError(f"--text {source} has only {windows.numel()} tokens of text.")
+    return windows

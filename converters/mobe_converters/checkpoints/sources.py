@@ -27,15 +27,15 @@ SHORT_NAMES = {
 }
 
 
-def open_source(source: str | os.PathLike[str]) -> Checkpoint:
+def open_source(source: str | os.PathLike[str], option: str = "--in") -> Checkpoint:
     """`source` is a folder, a hub id or a short name. A folder of that name wins."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return open_folder(folder)
     if folder.exists():
-        raise MobeError(f"--in {source} is a file. Pass the folder that holds {CONFIG_FILE}.")
+        raise MobeError(f"{option} {source} is a file. Pass the folder that holds {CONFIG_FILE}.")
     name = os.fspath(source)
-    return open_folder(_download(SHORT_NAMES.get(name.lower(), name)))
+    return open_folder(_download(SHORT_NAMES.get(name.lower(), name), option))
 
 
 def open_folder(folder: Path) -> Checkpoint:
@@ -54,7 +54,7 @@ def source_record(folder: Path) -> dict[str, str | None]:
     return {"name": folder.name, "revision": None}
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, option: str) -> Path:
     try:
         # The config comes first, so that a model which will be refused costs no download.
         config = read_json(Path(hf_hub_download(repository, CONFIG_FILE)))
@@ -70,11 +70,11 @@ def _download(repository: str) -> Path:
         ) from error
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise MobeError(
-            f"--in {repository} is not a folder, a model on the hub that you can read, or a "
+            f"{option} {repository} is not a folder, a model on the hub that you can read, or a "
             f"short name ({', '.join(SHORT_NAMES)})."
         ) from error
     except Exception as error:  # the HTTP client's errors pass through the hub's
         cause = str(error).partition("\n")[0]
         raise MobeError(
-            f"--in {repository} is not a folder, and downloading it failed: {cause}"
+            f"{option} {repository} is not a folder, and downloading it failed: {cause}"
         ) from error

@@ -1,0 +1,67 @@
+"""`eval` as a function."""
+
+from collections.abc import Mapping
+from os import fspath
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from mobe_converters.calibration.windows import evaluation_windows
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.metadata import read_metadata
+from mobe_converters.checkpoints.sources import open_source
+from mobe_converters.devices import choose_device
+from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun, Run, TappedModel
+from mobe_converters.evaluation.scores import agreement, routing_shifts
+from mobe_converters.options import EVALUATION_TOKENS
+from mobe_converters.progress import SILENT, Progress
+from mobe_converters.reports import Evaluation
+from mobe_export.outputs import StrPath
+from mobe_runtime.contract import Metadata
+from mobe_runtime.errors import MobeError
+
+
+def eval(
+    source: StrPath,
+    against: StrPath,
+    *,
+    text: StrPath | None = None,
+    tokens: int = EVALUATION_TOKENS,
+    device: str | None = None,
+    progress: Progress = SILENT,
+) -> Evaluation:
+    """Compares an ONNX file or a checkpoint with the original, on the first `tokens` of `text`."""
+    torch_device = choose_device(device)
+    path = Path(source).expanduser()
+    is_onnx = path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+    model = TappedModel(path) if is_onnx else open_source(source)
+    original = open_source(against, "--against")
+    metadata = read_metadata(original)
+    if _traits(model) != _traits(original):
+        raise MobeError(
+            f"--in {source} was not made from --against {against}: their tokenizers, "
+            "vocabulary sizes or experts differ."
+        )
+    name = None if text is None else fspath(text)
+    windows = evaluation_windows(name, metadata, original.config.vocab_size, tokens)
+    run: Run = (
+        OnnxRun(model.decoder, windows, model.taps)
+        if isinstance(model, TappedModel)
+        else CheckpointRun(model, windows, torch_device, "Running the model", progress)
+    )
+    reference = CheckpointRun(original, windows, torch_device, "Running the original", progress)
+    quality = agreement(run, reference, windows, progress)
+    return Evaluation(quality, routing_shifts(run, reference, original.geometry.experts))
+
+
+def _traits(model: TappedModel | Checkpoint) -> tuple[Mapping[str, int], int, Mapping[int, int]]:
+    """What two models must share for their logits and their routing to compare."""
+    if isinstance(model, TappedModel):
+        return _tokens(model.decoder.metadata), model.decoder.vocabulary, model.experts
+    experts = dict.fromkeys(model.moe_layers, model.geometry.experts)
+    return _tokens(read_metadata(model)), model.config.vocab_size, experts
+
+
+def _tokens(metadata: Metadata) -> Mapping[str, int]:
+    tokens: Mapping[str, int] = Tokenizer.from_str(metadata.tokenizer).get_vocab()
+    return tokens
