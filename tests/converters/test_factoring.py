@@ -125,6 +125,16 @@ def test_restoring_gives_back_the_output_that_least_squares_loses(geometry):
     assert abs(shrinkage(metric)) < 0.5 * shrinkage(replace(metric, restoring=0.0))
 
 
+def test_coefficients_take_no_rounding_from_a_bf16_fit():
+    # Restoring inverts a matrix that bf16 can leave nearly singular, which ruins the odd expert.
+    trace, matrices = random_layer(NARROW)
+    narrow = measure_metrics(trace, matrices, ["gate"], torch.bfloat16)["gate"]
+    wide = replace(narrow, hidden=narrow.hidden.float(), neuron=narrow.neuron.float())
+    factors = fit(matrices["gate"], narrow, steps=3).factors
+    exact = Problem(matrices["gate"], wide).complete(factors.pool, factors.index).factors
+    torch.testing.assert_close(factors.coefficients, exact.coefficients)
+
+
 def test_a_price_counts_text_that_the_rough_fit_has_not_seen():
     trace, matrices = random_layer(NARROW, tokens=1000)
     trace.hidden[:, 8:] = 0  # few enough directions for one basis to hold

@@ -19,7 +19,7 @@ _RATE = 0.4  # a step's size beside the pool's, which starts at unit variance
 _MOMENTUM = 0.75
 _DECAY_SHARE = 0.6  # of the steps, at the end
 _START_NOISE = 0.3
-_RESTORING_DAMPING = 0.02
+_RESTORING_DAMPING = 0.015
 _CPU_GROUP_ELEMENTS = 2**21  # a group of experts whose temporaries stay in the cache
 _GPU_GROUP_ELEMENTS = 2**27
 
@@ -142,23 +142,28 @@ class Problem:
         Part of the residual is K · W, the matrix's own output scaled down. Every matrix errs that
         way, so it adds up through the model where noise cancels. (1 + K) · A gives it back.
         """
-        target_metric = self._target_metric[group]
-        residual = torch.baddbmm(self._exact[group], own, rows, alpha=-1).to(self._dtype)
-        gram = (target_metric @ self._target[group].mT).float()
+        # In fp32: a gate's outputs share one strong direction, and bf16 would lose all the others.
+        target = self._exact[group]
+        target_metric = target @ self._long_metric[group].float()
+        gram = target_metric @ target.mT
+        lost = torch.baddbmm(gram, own, rows @ target_metric.mT, alpha=-1)
         diagonal = gram.diagonal(dim1=1, dim2=2)
-        diagonal += _RESTORING_DAMPING * diagonal.median(1, keepdim=True).values + 1e-30
-        lost = (residual @ target_metric.mT).float()
+        typical = diagonal.median(1, keepdim=True).values
+        diagonal += _RESTORING_DAMPING * (diagonal + typical) + 1e-30
         return torch.baddbmm(
             own, lost, torch.cholesky_solve(own, _cholesky(gram)), alpha=self._metric.restoring
         )
 
     def _finish(self, pool: torch.Tensor, index: torch.Tensor, dtype: torch.dtype) -> Fit:
-        """Leaves the whitened space, rounds the pool, and solves A against what is stored."""
-        metric = self._metric
-        stored = pool @ metric.whiten if self._along_hidden else pool
+        """Leaves the whitened space, and rounds the pool."""
+        stored = pool @ self._metric.whiten if self._along_hidden else pool
         # Rows of one length in the metric give products of one size, which round well together.
         stored = stored / pool.norm(dim=-1, keepdim=True)
-        stored = (stored / stored.norm(dim=-1).mean()).to(dtype)
+        return self.complete((stored / stored.norm(dim=-1).mean()).to(dtype), index)
+
+    def complete(self, stored: torch.Tensor, index: torch.Tensor) -> Fit:
+        """Solves A against the pool as it is stored."""
+        metric, dtype = self._metric, stored.dtype
         pool = stored.float() @ metric.colour if self._along_hidden else stored.float()
         coefficients, loss = [], 0.0
         for group in self._groups:
