@@ -17,9 +17,9 @@ EFFORTS = {
     "standard": Effort(tokens=98_304, steps=50),
     "thorough": Effort(tokens=262_144, steps=200),
 }
-PRECISIONS = ("fp32", "int8")
-DEFAULT_PRECISION = "int8"
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+PRECISIONS = (*DTYPES, "int8")
+DEFAULT_PRECISION = "int8"
 NO_CALIBRATION = "none"
 EVALUATION_TOKENS = 16_384
 

@@ -58,12 +58,15 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
   const auto shape = [&](const Shape& sizes) { return std::span(sizes).subspan(experts ? 0 : 1); };
   const Name weight_name{projection, kind, "weight"}, scale_name{projection, kind, "scale"};
   const Tensor &weight = inputs[0], &scale = inputs[1];
-  Matrix result{.panels = panels, .blocks = blocks};
-  if (weight.type != ElementType::kUint8) {
+  using enum ElementType;
+  const bool known = weight.type == kUint8 || weight.type == kHalf || weight.type == kBfloat;
+  Matrix result{.type = known ? weight.type : kFloat, .panels = panels, .blocks = blocks};
+  const int64_t lane = 4 / result.weight_bytes();
+  result.tiles =
+      data<std::byte>(weight, result.type,
+                      shape({experts, panels, blocks, kTile / lane, kTile, lane}), weight_name);
+  if (!result.quantised()) {
     if (scale) refuse(scale_name, "is given for weights that are not uint8");
-    result.tiles = reinterpret_cast<const std::byte*>(
-        data<float>(weight, ElementType::kFloat, shape({experts, panels, blocks, kTile, kTile, 1}),
-                    weight_name));
     return result;
   }
   if (group_size < kTile || group_size > kLargestSize ||
@@ -72,9 +75,6 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
   }
   result.group_shift = std::countr_zero(uint64_t(group_size / kTile));
   result.groups = ((blocks - 1) >> result.group_shift) + 1;
-  result.tiles =
-      data<std::byte>(weight, ElementType::kUint8,
-                      shape({experts, panels, blocks, kTile / 4, kTile, 4}), weight_name);
   result.scales = data<uint16_t>(scale, ElementType::kHalf,
                                  shape({experts, panels, result.groups, kTile}), scale_name);
   return result;
@@ -103,8 +103,8 @@ Projection projection(std::span<const Tensor> inputs, int64_t experts, int64_t o
     result.own = matrix(own, experts, rank, blocks, group_size, name, "");
     result.pool = matrix(pool, 0, panels, size, group_size, name, "pool_");
   }
-  if (result.pool.quantised() != result.own.quantised()) {
-    refuse({name, "pool_", "weight"}, "mixes fp32 and quantised weights");
+  if (result.pool.type != result.own.type) {
+    refuse({name, "pool_", "weight"}, "mixes weights of different types");
   }
   uint32_t largest = 0;  // unsigned, so that a negative index counts as huge
   for (int32_t block : std::span(result.index, experts * rank)) {
@@ -168,9 +168,8 @@ ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width,
   result.gate = projection(part(0), experts, width, hidden, along_hidden, group_size, "gate_");
   result.up = projection(part(1), experts, width, hidden, along_hidden, group_size, "up_");
   result.down = projection(part(2), experts, hidden, width, !along_hidden, group_size, "down_");
-  const bool quantised = result.gate.own.quantised();
-  if (result.up.own.quantised() != quantised || result.down.own.quantised() != quantised) {
-    refuse({"", "", "the node"}, "mixes fp32 and quantised weights");
+  if (result.up.own.type != result.gate.own.type || result.down.own.type != result.gate.own.type) {
+    refuse({"", "", "the node"}, "mixes weights of different types");
   }
   return result;
 }

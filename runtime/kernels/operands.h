@@ -13,7 +13,15 @@ constexpr int kTile = 32;
 constexpr int64_t tiles_for(int64_t size) { return (size + kTile - 1) / kTile; }
 
 // ONNX's own numbers.
-enum class ElementType { kAny = 0, kFloat = 1, kUint8 = 2, kInt32 = 6, kInt64 = 7, kHalf = 10 };
+enum class ElementType {
+  kAny = 0,
+  kFloat = 1,
+  kUint8 = 2,
+  kInt32 = 6,
+  kInt64 = 7,
+  kHalf = 10,
+  kBfloat = 16,
+};
 
 struct Tensor {
   ElementType type = ElementType::kAny;  // kAny: the input is absent
@@ -25,15 +33,17 @@ struct Tensor {
 
 // A panel is 32 rows of a matrix: one tile for each block of 32 columns.
 struct Matrix {
+  ElementType type = ElementType::kAny;
   const std::byte* tiles = nullptr;
-  const uint16_t* scales = nullptr;  // fp16; null for fp32 weights
+  const uint16_t* scales = nullptr;  // fp16; null for floating-point weights
   int64_t panels = 0;                // of one expert
   int64_t blocks = 0;
   int64_t groups = 0;
   int group_shift = 0;  // a block's scales are those of group `block >> group_shift`
 
-  bool quantised() const { return scales != nullptr; }
-  int64_t tile_bytes() const { return kTile * kTile * (quantised() ? 1 : 4); }
+  bool quantised() const { return type == ElementType::kUint8; }
+  int64_t weight_bytes() const { return quantised() ? 1 : type == ElementType::kFloat ? 4 : 2; }
+  int64_t tile_bytes() const { return kTile * kTile * weight_bytes(); }
 };
 
 struct Projection {

@@ -52,12 +52,13 @@ def test_real_granite_cut_to_two_layers(short_text, tmp_path):
     assert mobe_export.export(tmp_path / "mobe", tmp_path / "int8.onnx").parity.kl < 0.01
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_shards_under_the_names_of_modules(dtype, tmp_path):
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
+def test_half_precision_shards_export_exactly_in_their_own_type(precision, dtype, tmp_path):
     saving = {"max_shard_size": "200KB", "save_original_format": False}
     source = tiny.save(tmp_path / "source", dtype=dtype, saving=saving)
-    mobe_export.export(source, tmp_path / "model.onnx", precision="fp32")
-    assert_matches(open_session(tmp_path / "model.onnx"), tiny.reference(source))
+    mobe_export.export(source, tmp_path / "model.onnx", precision=precision)
+    for library in (True, False):
+        assert_matches(open_session(tmp_path / "model.onnx", library), tiny.reference(source))
 
 
 def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
+from mobe_runtime import MobeError
 from tests.kernels.nodes import (
     experts_model,
     linear_model,
@@ -21,7 +22,7 @@ from tests.kernels.nodes import (
 from tests.parity import open_session
 
 # Relative to the norm of the output. int8 rounds weights and activations, up to six times each.
-TOLERANCE = {"fp32": 2e-6, "int8": 0.03}
+TOLERANCE = {"fp32": 2e-6, "fp16": 1.5e-3, "bf16": 0.012, "int8": 0.03}
 # Around the rows that the kernels hold in registers, their batch and their chunk.
 TOKEN_COUNTS = (1, 2, 7, 97, 530)
 FORMS = [names for size in range(4) for names in itertools.combinations(PROJECTIONS, size)]
@@ -78,6 +79,20 @@ def test_linear_is_exact_on_values_that_need_no_rounding(
         hidden[..., ::32], hidden[0, 0] = -127, 127
         actual = run(model, {"hidden": hidden.numpy()}, library=library)
         assert relative_error(actual, (hidden.double() @ weight.double().T).numpy()) < 1e-6
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
+def test_every_finite_16_bit_weight_is_read_exactly(instruction_set, precision, dtype, tmp_path):
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
+    weight = patterns.nan_to_num(0, 0, 0).view(-1, 32)
+    actual = run(linear_model(tmp_path, weight, precision), {"hidden": torch.eye(32)[None].numpy()})
+    np.testing.assert_array_equal(actual[0], weight.T)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_weights_that_overflow_are_refused(precision, tmp_path):
+    with pytest.raises(MobeError, match=f"matrix has weights too large for {precision}"):
+        linear_model(tmp_path, torch.full((40, 64), -1e8), precision)
 
 
 def test_tiny_int8_weights_keep_their_precision(instruction_set, tmp_path):

@@ -128,20 +128,23 @@ class _DecoderBuilder:
         epsilon = float(self._config.rms_norm_eps)
         return self._graph.op("RMSNormalization", hidden, weight, epsilon=epsilon)
 
-    def _linears(
-        self, hidden: ir.Value, parent: str, names: Sequence[str], scale: float = 1.0
-    ) -> Sequence[ir.Value]:
+    def _linears(self, hidden: ir.Value, parent: str, names: Sequence[str]) -> Sequence[ir.Value]:
         """Several modules' outputs, from one product."""
         graph, joined = self._graph, f"{parent}.{'_'.join(names)}"
-        weights = [self._tensor(f"{parent}.{name}.weight", scale) for name in names]
+        weights = [self._tensor(f"{parent}.{name}.weight") for name in names]
         sizes = [len(weight) for weight in weights]
         output = graph.linear(hidden, graph.matrix(joined, torch.cat(weights)), sum(sizes))
         if f"{parent}.{names[0]}.bias" in self._checkpoint.shapes:
-            bias = torch.cat([self._tensor(f"{parent}.{name}.bias", scale) for name in names])
+            bias = torch.cat([self._tensor(f"{parent}.{name}.bias") for name in names])
             output = graph.op("Add", output, graph.weight(f"{joined}.bias", bias))
         if len(names) == 1:
             return [output]
         return graph.many(len(names), "Split", output, sizes, axis=-1)
+
+    def _to_residual(self, values: ir.Value) -> ir.Value:
+        """Not folded into the weights: in their own 16-bit type they then stay exact."""
+        scale = float(self._decoder.residual_scale)
+        return values if scale == 1 else self._graph.op("Mul", values, scale)
 
     def _rotated(self, values: ir.Value, norm: str, heads: int) -> ir.Value:
         graph = self._graph
@@ -180,13 +183,13 @@ class _DecoderBuilder:
             present.shape = ir.Shape(["batch", cached_heads, "present_length", self._head_size])
         self._inputs += pasts
         self._presents += presents
-        return self._linears(attended, module, ["o_proj"], self._decoder.residual_scale)[0]
+        return self._to_residual(self._linears(attended, module, ["o_proj"])[0])
 
     def _dense(self, hidden: ir.Value, layer: int) -> ir.Value:
         graph, module = self._graph, self._checkpoint.block(layer)
         gate, up = self._linears(hidden, module, ["gate_proj", "up_proj"])
         neurons = graph.op("Mul", graph.op("Mul", gate, graph.op("Sigmoid", gate)), up)
-        return self._linears(neurons, module, ["down_proj"], self._decoder.residual_scale)[0]
+        return self._to_residual(self._linears(neurons, module, ["down_proj"])[0])
 
     def _moe(self, hidden: ir.Value, layer: int) -> ir.Value:
         checkpoint, graph = self._checkpoint, self._graph
@@ -198,8 +201,7 @@ class _DecoderBuilder:
         weights, chosen = graph.many(2, "TopK", scores, [checkpoint.geometry.top_k])
         if self._decoder.renormalise_routing:
             weights = graph.op("Softmax", weights)
-        if self._decoder.residual_scale != 1:
-            weights = graph.op("Mul", weights, float(self._decoder.residual_scale))
+        weights = self._to_residual(weights)
         stored = {name: checkpoint.experts(layer, name) for name in PROJECTIONS}
         name = f"{layer_prefix(layer)}.experts"
         return graph.experts(name, [hidden, chosen, weights], stored, checkpoint.geometry)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from mobe_converters.onnx_export.nodes import OPSET, Nodes, typed
 from mobe_converters.onnx_export.packing import GROUP_SIZE, ZERO_POINT
+from mobe_converters.options import DTYPES
 from mobe_runtime import contract
 from mobe_runtime.contract import TILE
 
@@ -34,8 +35,7 @@ class Matrix:
 
 
 def _dequantised(nodes: Nodes, levels: ir.Value, scale: ir.Value) -> ir.Value:
-    centred = nodes.op("Sub", nodes.cast(levels, FLOAT), float(ZERO_POINT))
-    return nodes.op("Mul", centred, nodes.cast(scale, FLOAT))
+    return nodes.op("Mul", nodes.op("Sub", levels, float(ZERO_POINT)), nodes.cast(scale, FLOAT))
 
 
 def look_up_rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, columns: int) -> ir.Value:
@@ -54,7 +54,8 @@ def look_up_rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, columns: int) -> i
         return nodes.op("GatherND", tensor, nodes.op("Add", ends, grid))
 
     block, lane = np.indices((blocks, lanes))
-    values = gather(matrix.weight, block, lane)  # [batch, length, blocks, 32 / L, L]
+    # [batch, length, blocks, 32 / L, L]
+    values = nodes.cast(gather(matrix.weight, block, lane), FLOAT)
     if matrix.scale is not None:
         scale = gather(matrix.scale, block[:, :1] * TILE // GROUP_SIZE)
         values = _dequantised(nodes, values, nodes.op("Unsqueeze", scale, [-1]))
@@ -80,6 +81,7 @@ def _product(
     tiles = matrix.weight
     if blocks is not None:
         tiles = nodes.op("Gather", tiles, blocks, axis=1)
+    tiles = nodes.cast(tiles, FLOAT)
     if matrix.scale is not None:
         if blocks is None:
             blocks = nodes.op("Range", 0, _size(nodes, tiles, 1), 1)
@@ -106,7 +108,7 @@ def _function(
 
 def _matrix(inputs: Mapping[str, ir.Value], prefix: str, precision: str) -> Matrix:
     return Matrix(
-        inputs[f"{prefix}weight"], None if precision == "fp32" else inputs[f"{prefix}scale"]
+        inputs[f"{prefix}weight"], None if precision in DTYPES else inputs[f"{prefix}scale"]
     )
 
 

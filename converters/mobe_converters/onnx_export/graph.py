@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import TorchTensor
 
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.geometry import PROJECTIONS, Geometry
@@ -36,7 +38,7 @@ class ModelGraph(Nodes):
         self._functions: dict[tuple[str, str], ir.Function] = {}
 
     def weight(self, name: str, tensor: torch.Tensor) -> ir.Value:
-        array = tensor.contiguous().numpy()
+        array = TorchTensor(tensor.contiguous()).numpy()
         self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
         stored = ir.ExternalTensor(
             Path(self._data.name).name,
@@ -46,19 +48,21 @@ class ModelGraph(Nodes):
             shape=ir.Shape(array.shape),
             name=name,
         )
-        self._data.write(array.data)
+        self._data.write(array.view(np.uint8).data)
         value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
         self.initializers.append(value)
         return value
 
     def _store(self, name: str, packed: Packed) -> Matrix:
+        floats = packed.weight if packed.scale is None else packed.scale
+        if any(bound.isinf() for bound in floats.aminmax()):
+            raise MobeError(
+                f"{name} has weights too large for {self._precision}. Use --precision fp32."
+            )
+        weight = self.weight(f"{name}.weight", packed.weight)
         if packed.scale is None:
-            return Matrix(self.weight(f"{name}.weight", packed.weight), None)
-        if packed.scale.max().isinf():
-            raise MobeError(f"{name} has weights too large to quantise. Use --precision fp32.")
-        return Matrix(
-            self.weight(f"{name}.weight", packed.weight), self.weight(f"{name}.scale", packed.scale)
-        )
+            return Matrix(weight, None)
+        return Matrix(weight, self.weight(f"{name}.scale", packed.scale))
 
     def matrix(self, name: str, weight: torch.Tensor) -> Matrix:
         return self._store(name, pack(weight, self._precision))

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from mobe_converters.factoring.factors import Factors
+from mobe_converters.options import DTYPES
 from mobe_runtime.contract import TILE
 
 GROUP_SIZE = 64  # columns that share a scale
@@ -33,7 +34,12 @@ class PackedProjection:
 
 
 def bytes_per_weight(precision: str) -> float:
-    return 4 if precision == "fp32" else 1 + 2 / GROUP_SIZE
+    return _float_type(precision).itemsize if precision in DTYPES else 1 + 2 / GROUP_SIZE
+
+
+def _float_type(precision: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[precision])
+    return dtype
 
 
 def _padded(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:
@@ -64,9 +70,10 @@ def pack(matrix: torch.Tensor, precision: str) -> Packed:
     panels = padded.reshape(-1, TILE, padded.shape[-1])
     weights, scales = [], []
     for piece in panels.split(max(1, _PIECE_ELEMENTS // panels[0].numel())):
-        values = piece.float()
-        if precision != "fp32":
-            values, scale = _quantise(values)
+        if precision in DTYPES:
+            values = piece.to(_float_type(precision))
+        else:
+            values, scale = _quantise(piece.float())
             scales.append(scale)
         weights.append(_tiled(values))
     leading = (*matrix.shape[:-2], -1)

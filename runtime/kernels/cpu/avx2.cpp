@@ -63,6 +63,6 @@ struct Int8Kernel {
 
 }  // namespace
 
-constinit const InstructionSet kAvx2 = instruction_set<FloatKernel<Floats, 3>, Int8Kernel>();
+constinit const InstructionSet kAvx2 = instruction_set<Floats, 3, Int8Kernel>();
 
 }  // namespace mobe::cpu

@@ -59,6 +59,6 @@ struct Int8Kernel {
 
 }  // namespace
 
-constinit const InstructionSet kAvx512 = instruction_set<FloatKernel<Floats, 8>, Int8Kernel>();
+constinit const InstructionSet kAvx512 = instruction_set<Floats, 8, Int8Kernel>();
 
 }  // namespace mobe::cpu

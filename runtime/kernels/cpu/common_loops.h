@@ -93,10 +93,43 @@ void multiply(const Panel& panel, const std::byte* const* rows, int count, float
   }
 }
 
-template <class Vector, int MostRows>
+// Floating-point weights. `widen` takes lanes with the wanted weight in their top bits.
+struct Fp32 {
+  static constexpr int kPerLane = 1;
+
+  template <class Vector, class Lanes>
+  static Vector widen(Lanes lanes) {
+    return Vector(lanes);
+  }
+};
+
+struct Bf16 {
+  static constexpr int kPerLane = 2;
+
+  template <class Vector, class Lanes>
+  static Vector widen(Lanes lanes) {
+    return Vector(lanes & ~0xffff);
+  }
+};
+
+struct Fp16 {
+  static constexpr int kPerLane = 2;
+
+  // For finite values. It makes no subnormal float on the way: Intel's cores stall on those.
+  template <class Vector, class Lanes>
+  static Vector widen(Lanes lanes) {
+    const auto normal = Vector(((lanes & 0x7fff0000) >> 3) + ((127 - 15) << 23));
+    const Vector subnormal = 2.0f * normal - 0x1p-14f;  // the smaller just where it applies
+    return Vector(Lanes(subnormal < normal ? subnormal : normal) | (lanes & INT32_MIN));
+  }
+};
+
+template <class Vector, int MostRows, class Weight>
 struct FloatKernel {
+  using Lanes = decltype(Vector{} < Vector{});
   static constexpr int kRows = MostRows;
-  static constexpr int kTileBytes = kTile * kTile * sizeof(float);
+  static constexpr int kPerLane = Weight::kPerLane;
+  static constexpr int kTileBytes = kTile * kTile * sizeof(float) / kPerLane;
   static constexpr int kVectors = kTile * sizeof(float) / sizeof(Vector);
 
   template <int Rows>
@@ -107,13 +140,18 @@ struct FloatKernel {
       prefetch(step);
       const std::byte* weights = panel.tiles + at(panel.tile_order, step) * kTileBytes;
       const int64_t first = at(panel.input_order, step) * kTile;
-      for (int column = 0; column < kTile; ++column, weights += kTile * sizeof(float)) {
+      for (int column = 0; column < kTile; column += kPerLane, weights += kTile * sizeof(float)) {
+#pragma GCC unroll 2
+        for (int half = 0; half < kPerLane; ++half) {
 #pragma GCC unroll 16
-        for (int row = 0; row < Rows; ++row) {
-          const float input = load<float>(rows[row] + (first + column) * sizeof(float));
+          for (int row = 0; row < Rows; ++row) {
+            const float input = load<float>(rows[row] + (first + column + half) * sizeof(float));
 #pragma GCC unroll 8
-          for (int part = 0; part < kVectors; ++part) {
-            sums[row][part] += input * load<Vector>(weights + part * sizeof(Vector));
+            for (int part = 0; part < kVectors; ++part) {
+              const Lanes lanes = load<Lanes>(weights + part * sizeof(Vector));
+              sums[row][part] +=
+                  input * Weight::template widen<Vector>(lanes << 16 * (kPerLane - 1 - half));
+            }
           }
         }
       }
@@ -191,9 +229,11 @@ void accumulate(const float* products, const int32_t* rows, const float* weights
   }
 }
 
-template <class Floats, class Integers>
+template <class Vector, int FloatRows, class Integers>
 constexpr InstructionSet instruction_set() {
-  return {{kTile * sizeof(float), copy_blocks, multiply<Floats>},
+  return {{kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp32>>},
+          {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp16>>},
+          {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Bf16>>},
           {sizeof(QuantisedBlock), quantise_blocks, multiply<Integers>},
           activate,
           accumulate};

@@ -35,7 +35,7 @@ struct Arithmetic {
 };
 
 struct InstructionSet {
-  Arithmetic fp32, int8;
+  Arithmetic fp32, fp16, bf16, int8;
   // gate = silu(gate) · up, over `count` runs of 32.
   void (*activate)(float* gate, const float* up, int count);
   // sums[rows[i]] += weights[i] · products[i], 32 values each.

@@ -6,14 +6,6 @@ namespace {
 
 typedef float Floats __attribute__((vector_size(16)));
 
-float from_half(uint16_t half) {
-  const uint32_t magnitude = uint32_t(half & 0x7fff) << 13;
-  // The product moves the exponent, and gets subnormals right.
-  const float value = (half & 0x7c00) == 0x7c00 ? bits<float>(magnitude | 0x7f800000)
-                                                : bits<float>(magnitude) * 0x1p112f;
-  return half & 0x8000 ? -value : value;
-}
-
 struct Int8Kernel {
   static constexpr int kRows = 4;
   static constexpr int kTileBytes = kTile * kTile;
@@ -58,8 +50,8 @@ struct Int8Kernel {
             dots[row] += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
           }
         }
-        const Floats scales{from_half(halves[0]), from_half(halves[1]), from_half(halves[2]),
-                            from_half(halves[3])};
+        const auto scales =
+            Fp16::widen<Floats>(Ints{halves[0], halves[1], halves[2], halves[3]} << 16);
         for (int row = 0; row < Rows; ++row) {
           const float scale = block_of(rows[row], block).scale;
           sums[row][part] += __builtin_convertvector(dots[row], Floats) * scale * scales;
@@ -72,6 +64,6 @@ struct Int8Kernel {
 
 }  // namespace
 
-constinit const InstructionSet kPortable = instruction_set<FloatKernel<Floats, 2>, Int8Kernel>();
+constinit const InstructionSet kPortable = instruction_set<Floats, 2, Int8Kernel>();
 
 }  // namespace mobe::cpu

@@ -18,7 +18,10 @@ struct alignas(64) Values {
 };
 
 inline const Arithmetic& arithmetic_for(const Matrix& matrix, const Settings& settings) {
-  return matrix.quantised() ? settings.instructions->int8 : settings.instructions->fp32;
+  const InstructionSet& set = *settings.instructions;
+  if (matrix.type == ElementType::kHalf) return set.fp16;
+  if (matrix.type == ElementType::kBfloat) return set.bf16;
+  return matrix.quantised() ? set.int8 : set.fp32;
 }
 
 inline Panel panel_of(const Matrix& matrix, int64_t expert, int64_t panel) {
