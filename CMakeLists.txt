@@ -9,6 +9,7 @@ set(kernels runtime/kernels)
 add_library(mobe_ops MODULE
   ${kernels}/operands.cpp
   ${kernels}/operators.cpp
+  ${kernels}/cpu/attention.cpp
   ${kernels}/cpu/experts.cpp
   ${kernels}/cpu/linear.cpp
   ${kernels}/cpu/portable.cpp

@@ -127,6 +127,41 @@ int64_t last_axis(const Tensor& tensor, Name name) {
 
 }  // namespace
 
+AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads,
+                                     int64_t window) {
+  const Name query{"", "", "query"}, past_key{"", "", "past_key"}, last{"", "", "last"};
+  const auto floats = [&](size_t i, const Shape& shape, const char* name) {
+    return data<float>(inputs[i], ElementType::kFloat, shape, {"", "", name});
+  };
+  AttentionOperands result{};
+  const int64_t rows = result.rows = axis(inputs[0], 0, query);
+  const int64_t length = result.length = axis(inputs[0], 1, query);
+  const int64_t cached_heads = result.cached_heads = axis(inputs[3], 1, past_key);
+  const int64_t size = result.head_size = axis(inputs[3], 3, past_key);
+  const int64_t past = result.past_capacity = inputs[3].shape[2];  // may be 0
+  const int64_t total = result.total_length = axis(inputs[6], 1, {"", "", "bias"});
+  result.heads = checked_size(heads, {"", "", "num_heads"});
+  if (heads % cached_heads) refuse(past_key, "has heads that do not divide num_heads");
+  if (size > kLargestHead)
+    refuse(past_key, "has a head size above " + std::to_string(kLargestHead));
+  result.window = window > 0 ? std::min(window, total) : total;
+  result.capacity = std::max(past, total);
+  result.query = floats(0, {rows, length, heads * size}, "query");
+  result.keys = {floats(1, {rows, length, cached_heads * size}, "key"),
+                 floats(3, {rows, cached_heads, past, size}, "past_key")};
+  result.values = {floats(2, {rows, length, cached_heads * size}, "value"),
+                   floats(4, {rows, cached_heads, past, size}, "past_value")};
+  result.last = data<int32_t>(inputs[5], ElementType::kInt32, Shape{rows}, last);
+  result.bias = floats(6, {rows, total}, "bias");
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t before = result.past_length(row);
+    if (before < 0 || before > past || before + length > total) {
+      refuse(last, "does not fit the past and the new tokens: check attention_mask");
+    }
+  }
+  return result;
+}
+
 LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size) {
   const Name hidden{"", "", "hidden"};
   const int64_t in = last_axis(inputs[0], hidden);

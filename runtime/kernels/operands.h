@@ -72,11 +72,34 @@ struct ExpertsOperands {
   Projection gate, up, down;
 };
 
+constexpr int64_t kLargestHead = 512;
+
+struct CacheOperands {
+  const float* added;  // [rows, length, cached_heads, head_size]
+  const float* past;   // [rows, cached_heads, past_capacity, head_size]
+};
+
+struct AttentionOperands {
+  const float* query;  // [rows, length, heads, head_size]
+  CacheOperands keys, values;
+  const int32_t* last;  // [rows]: the position of each row's last new token
+  const float* bias;    // [rows, total_length]
+  int64_t rows, length, total_length, heads, cached_heads, head_size, window;
+  int64_t past_capacity, capacity;
+
+  // A first prompt starts at 0, even if padding follows it.
+  int64_t past_length(int64_t row) const {
+    return length == total_length ? 0 : int64_t{last[row]} + 1 - length;
+  }
+};
+
+constexpr size_t kAttentionInputs = 7;
 constexpr size_t kLinearInputs = 3;
 constexpr size_t kProjectionInputs = 5;
 constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs;
 
 // These throw std::invalid_argument, naming the input at fault.
+AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads, int64_t window);
 LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size);
 ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size);
 

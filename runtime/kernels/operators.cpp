@@ -1,4 +1,4 @@
-// Registers MoBEExperts and MoBELinear with ONNX Runtime.
+// Registers our operators with ONNX Runtime.
 #include <array>
 #include <stdexcept>
 #include <string>
@@ -44,6 +44,12 @@ class Attributes {
     return value;
   }
 
+  float real(const char* name) const {
+    float value = 0;
+    check(api_, ort::KernelInfoGetAttribute_float(api_)(info_, name, &value));
+    return value;
+  }
+
   std::string text(const char* name) const {
     char value[64];
     size_t size = sizeof value;
@@ -80,13 +86,14 @@ class Call final : public cpu::Threads {
     return tensors;
   }
 
-  // Shaped as `like`, but for its last axis.
-  float* output(const Tensor& like, int64_t last) const {
+  // Shaped as `like`, but for one axis, which counts from the end.
+  float* output(const Tensor& like, int64_t size, int axis = -1, size_t position = 0) const {
     std::vector<int64_t> shape(like.shape.begin(), like.shape.end());
-    shape.back() = last;
+    shape.end()[axis] = size;
     ort::Value* value = nullptr;
-    check(api_,
-          ort::KernelContext_GetOutput(api_)(context_, 0, shape.data(), shape.size(), &value));
+    check(api_, ort::KernelContext_GetOutput(api_)(context_, position, shape.data(), shape.size(),
+                                                   &value));
+    if (!value) throw std::invalid_argument("an output is missing");
     return static_cast<float*>(data(value));
   }
 
@@ -107,7 +114,7 @@ class Call final : public cpu::Threads {
 
 struct Linear {
   static constexpr const char* kName = "MoBELinear";
-  static constexpr size_t kInputs = kLinearInputs;
+  static constexpr size_t kInputs = kLinearInputs, kOutputs = 1;
 
   static ElementType input_type(size_t i) {
     return i == 0 ? ElementType::kFloat : ElementType::kAny;
@@ -129,7 +136,7 @@ struct Linear {
 
 struct Experts {
   static constexpr const char* kName = "MoBEExperts";
-  static constexpr size_t kInputs = kExpertsInputs;
+  static constexpr size_t kInputs = kExpertsInputs, kOutputs = 1;
 
   static ElementType input_type(size_t i) {
     if (i == 1) return ElementType::kInt64;
@@ -153,6 +160,33 @@ struct Experts {
   cpu::Settings settings = cpu::settings_from_environment();
 };
 
+struct Attention {
+  static constexpr const char* kName = "MoBEAttention";
+  static constexpr size_t kInputs = kAttentionInputs, kOutputs = 3;
+
+  static ElementType input_type(size_t i) {
+    return i == 5 ? ElementType::kInt32 : ElementType::kFloat;
+  }
+  static bool required(size_t) { return true; }
+
+  explicit Attention(const Attributes& attributes)
+      : heads(attributes.integer("num_heads")),
+        window(attributes.integer("local_window_size")),
+        scale(attributes.real("scale")) {}
+
+  void compute(const Call& call) const {
+    const auto inputs = call.inputs<kInputs>();
+    const AttentionOperands operands = attention_operands(inputs, heads, window);
+    cpu::attention(operands, scale, call.output(inputs[0], heads * operands.head_size),
+                   call.output(inputs[3], operands.capacity, -2, 1),
+                   call.output(inputs[4], operands.capacity, -2, 2), settings, call);
+  }
+
+  int64_t heads, window;
+  float scale;
+  cpu::Settings settings = cpu::settings_from_environment();
+};
+
 template <class Kernel>
 const ort::CustomOp* operator_for() {
   using Op = const ort::CustomOp*;
@@ -168,7 +202,7 @@ const ort::CustomOp* operator_for() {
     table.GetInputType = [](Op, size_t i) { return int(Kernel::input_type(i)); };
     table.GetInputTypeCount = [](Op) { return Kernel::kInputs; };
     table.GetOutputType = [](Op, size_t) { return int(ElementType::kFloat); };
-    table.GetOutputTypeCount = [](Op) { return size_t{1}; };
+    table.GetOutputTypeCount = [](Op) { return Kernel::kOutputs; };
     table.GetInputCharacteristic = [](Op, size_t i) {
       return Kernel::required(i) ? ort::kRequired : ort::kOptional;
     };
@@ -193,6 +227,7 @@ ort::Domain* make_domain(const ort::Api* api) {
   check(api, ort::CreateCustomOpDomain(api)("ai.mobe", &domain));
   check(api, ort::CustomOpDomain_Add(api)(domain, operator_for<Experts>()));
   check(api, ort::CustomOpDomain_Add(api)(domain, operator_for<Linear>()));
+  check(api, ort::CustomOpDomain_Add(api)(domain, operator_for<Attention>()));
   return domain;
 }
 

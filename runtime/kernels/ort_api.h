@@ -62,6 +62,7 @@ constexpr Entry<26, Status*(const char*, Domain**)> CreateCustomOpDomain;
 constexpr Entry<27, Status*(Domain*, const CustomOp*)> CustomOpDomain_Add;
 constexpr Entry<28, Status*(SessionOptions*, Domain*)> AddCustomOpDomain;
 constexpr Entry<51, Status*(const Value*, void**)> GetTensorMutableData;
+constexpr Entry<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
 constexpr Entry<86, Status*(const KernelInfo*, const char*, int64_t*)> KernelInfoGetAttribute_int64;
 constexpr Entry<87, Status*(const KernelInfo*, const char*, char*, size_t*)>
     KernelInfoGetAttribute_string;

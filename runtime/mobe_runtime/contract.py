@@ -13,6 +13,8 @@ _VERSION_KEY = "mobe.format_version"
 DOMAIN = "ai.mobe"
 DOMAIN_VERSION = 1
 EXPERTS_OP = "MoBEExperts"
+ATTENTION_OP = "MoBEAttention"
+LARGEST_HEAD = 512
 LINEAR_OP = "MoBELinear"
 TILE = 32  # packed matrices are made of square tiles of this side
 
@@ -20,6 +22,7 @@ TILE = 32  # packed matrices are made of square tiles of this side
 MATRIX_INPUTS = ("weight", "scale")
 PROJECTION_INPUTS = (*MATRIX_INPUTS, "pool_weight", "pool_scale", "index")
 LINEAR_INPUTS = ("hidden", *MATRIX_INPUTS)
+ATTENTION_INPUTS = ("query", "key", "value", "past_key", "past_value", "last", "bias")
 EXPERTS_INPUTS = (
     "hidden",
     "experts",

@@ -43,3 +43,4 @@ static_assert(int(mobe::ElementType::kUint8) == ONNX_TENSOR_ELEMENT_DATA_TYPE_UI
 static_assert(int(mobe::ElementType::kInt32) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32);
 static_assert(int(mobe::ElementType::kInt64) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64);
 static_assert(int(mobe::ElementType::kHalf) == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16);
+static_assert(int(mobe::ElementType::kBfloat) == ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16);

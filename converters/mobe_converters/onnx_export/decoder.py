@@ -11,7 +11,7 @@ from mobe_converters.checkpoints.checkpoint import CONFIG_FILE, EMBEDDING, Check
 from mobe_converters.files import writing
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.onnx_export.functions import FLOAT, look_up_rows
-from mobe_converters.onnx_export.graph import MICROSOFT, ModelGraph
+from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
 from mobe_converters.progress import Progress
 from mobe_runtime import contract
@@ -37,8 +37,10 @@ def require_exportable(checkpoint: Checkpoint) -> None:
             f"{path}: the rope type {rotary.rope_type!r} cannot be exported. "
             f"These can: {', '.join(_FIXED_ROTARY_TYPES)}."
         )
-    if _head_size(checkpoint) % 8:
-        raise MobeError(f"{path}: ONNX Runtime's attention needs a head_dim that 8 divides.")
+    if _head_size(checkpoint) % 8 or _head_size(checkpoint) > contract.LARGEST_HEAD:
+        raise MobeError(
+            f"{path}: attention needs a head_dim that 8 divides, up to {contract.LARGEST_HEAD}."
+        )
     if 2 * len(rotary.inv_freq) != _head_size(checkpoint):
         raise MobeError(f"{path}: a partial_rotary_factor cannot be exported.")
 
@@ -64,8 +66,10 @@ class _DecoderBuilder:
         self._inputs = [self._ids, mask, positions]
         self._presents: list[ir.Value] = []
         self._angles = self._rotary_angles(positions)
-        self._lengths = self._cache_lengths(mask)
-        self._bias = self._padding_bias(mask)
+        # A row's new tokens end at its last 1, so rows of one cache can differ in length.
+        last = graph.op("ArgMax", graph.cast(mask, FLOAT), axis=1, keepdims=0, select_last_index=1)
+        self._last = graph.cast(last, ir.DataType.INT32)
+        self._bias = graph.op("Where", graph.cast(mask, ir.DataType.BOOL), 0.0, _MASKED)
 
     def build(self, metadata: Metadata, progress: Progress) -> ir.Model:
         checkpoint, graph = self._checkpoint, self._graph
@@ -78,6 +82,8 @@ class _DecoderBuilder:
             prefix = layer_prefix(layer)
             normed = self._norm(hidden, f"{prefix}.input_layernorm")
             hidden = graph.op("Add", hidden, self._attention(normed, layer))
+            if layer == checkpoint.layers[-1]:
+                hidden = self._last_positions(hidden)  # nothing later reads the others
             normed = self._norm(hidden, f"{prefix}.post_attention_layernorm")
             feed_forward = self._moe if layer in checkpoint.moe_layers else self._dense
             hidden = graph.op("Add", hidden, feed_forward(normed, layer))
@@ -85,7 +91,7 @@ class _DecoderBuilder:
         graph.scope = ""
         if checkpoint.head_name != EMBEDDING:
             head = graph.matrix("lm_head", checkpoint.tensor(checkpoint.head_name))
-        normed = self._norm(self._last_positions(hidden), "model.norm", self._decoder.logit_scale)
+        normed = self._norm(hidden, "model.norm", self._decoder.logit_scale)
         logits = graph.linear(normed, head, self._config.vocab_size)
         logits.name = contract.LOGITS
         logits.shape = ir.Shape(["batch", "kept_length", self._config.vocab_size])
@@ -98,19 +104,6 @@ class _DecoderBuilder:
         angles = graph.op("Mul", column, rotary.inv_freq.float().numpy())
         scale = float(rotary.attention_scaling)
         return [graph.op("Mul", graph.op(name, angles), scale) for name in ("Cos", "Sin")]
-
-    def _cache_lengths(self, mask: ir.Value) -> list[ir.Value]:
-        """A row's new tokens end at its last 1, so rows of one cache can differ in length."""
-        graph = self._graph
-        last = graph.op("ArgMax", graph.cast(mask, FLOAT), axis=1, keepdims=0, select_last_index=1)
-        total = graph.op("Gather", graph.op("Shape", mask), 1)
-        return [graph.cast(value, ir.DataType.INT32) for value in (last, total)]
-
-    def _padding_bias(self, mask: ir.Value) -> ir.Value:
-        graph = self._graph
-        bias = graph.op("Where", graph.cast(mask, ir.DataType.BOOL), 0.0, _MASKED)
-        queries = graph.op("Concat", graph.op("Shape", self._ids, start=1), [1], axis=0)
-        return graph.op("Expand", graph.op("Unsqueeze", bias, [1, 2]), queries)
 
     def _last_positions(self, hidden: ir.Value) -> ir.Value:
         keep = typed(contract.LOGITS_TO_KEEP, _INT64, [1])
@@ -162,24 +155,17 @@ class _DecoderBuilder:
         shape: list[int | str] = ["batch", cached_heads, "past_length", self._head_size]
         pasts = [typed(contract.PAST + kind, FLOAT, shape) for kind in kinds]
         scale = self._decoder.attention_scale
-        attended, *presents = self._graph.many(
-            3,
-            "GroupQueryAttention",
-            self._rotated(query, f"{module}.q_norm", heads),
-            self._rotated(key, f"{module}.k_norm", cached_heads),
-            value,
-            *pasts,
-            *self._lengths,
-            *[None] * 3,  # its own rotation
-            self._bias,
-            domain=MICROSOFT,
+        query = self._rotated(query, f"{module}.q_norm", heads)
+        key = self._rotated(key, f"{module}.k_norm", cached_heads)
+        attended, *presents = self._graph.attention(
+            [query, key, value, *pasts, self._last, self._bias],
             num_heads=heads,
             kv_num_heads=cached_heads,
             scale=float(self._head_size**-0.5 if scale is None else scale),
             local_window_size=self._decoder.sliding_window or -1,
         )
         for present, kind in zip(presents, kinds, strict=True):
-            present.name, present.dtype = contract.PRESENT + kind, FLOAT
+            present.name = contract.PRESENT + kind
             present.shape = ir.Shape(["batch", cached_heads, "present_length", self._head_size])
         self._inputs += pasts
         self._presents += presents

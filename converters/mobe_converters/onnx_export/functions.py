@@ -14,6 +14,8 @@ from mobe_runtime import contract
 from mobe_runtime.contract import TILE
 
 FLOAT = ir.DataType.FLOAT
+MICROSOFT = "com.microsoft"
+OPSETS = {"": OPSET, MICROSOFT: 1}
 
 
 class Form(Enum):
@@ -98,10 +100,10 @@ def _function(
     overload: str,
     inputs: Mapping[str, ir.Value],
     nodes: Nodes,
-    output: ir.Value,
+    outputs: Sequence[ir.Value],
     attributes: Mapping[str, ir.AttributeType],
 ) -> ir.Function:
-    graph = ir.Graph(list(inputs.values()), [output], nodes=nodes.nodes, opset_imports={"": OPSET})
+    graph = ir.Graph(list(inputs.values()), outputs, nodes=nodes.nodes, opset_imports=OPSETS)
     declared = [ir.Attr(key, kind, None) for key, kind in attributes.items()]
     return ir.Function(contract.DOMAIN, name, overload, graph=graph, attributes=declared)
 
@@ -118,7 +120,29 @@ def linear_function(precision: str) -> ir.Function:
     padded = _product(nodes, inputs["hidden"], _matrix(inputs, "", precision))
     output = _first(nodes, padded, _attribute(nodes, "features"), -1)
     attributes = dict.fromkeys(("features", "group_size"), ir.AttributeType.INT)
-    return _function(contract.LINEAR_OP, precision, inputs, nodes, output, attributes)
+    return _function(contract.LINEAR_OP, precision, inputs, nodes, [output], attributes)
+
+
+def attention_function() -> ir.Function:
+    nodes = Nodes()
+    inputs = {name: ir.Value(name=name) for name in contract.ATTENTION_INPUTS}
+    *leading, bias = inputs.values()
+    queries = nodes.op("Concat", nodes.op("Shape", inputs["query"], start=1, end=2), [1], axis=0)
+    attributes = dict.fromkeys(
+        ("num_heads", "kv_num_heads", "local_window_size"), ir.AttributeType.INT
+    ) | {"scale": ir.AttributeType.FLOAT}
+    outputs = nodes.many(
+        3,
+        "GroupQueryAttention",
+        *leading,
+        nodes.cast(_size(nodes, bias, 1), ir.DataType.INT32),
+        *[None] * 3,  # its own rotation
+        nodes.op("Expand", nodes.op("Unsqueeze", bias, [1, 2]), queries),
+        domain=MICROSOFT,
+        overload="",
+        **{name: ir.RefAttr(name, name, kind) for name, kind in attributes.items()},
+    )
+    return _function(contract.ATTENTION_OP, "", inputs, nodes, outputs, attributes)
 
 
 def experts_function(precision: str, forms: Sequence[Form]) -> ir.Function:
@@ -168,7 +192,7 @@ def experts_function(precision: str, forms: Sequence[Form]) -> ir.Function:
         "activation": ir.AttributeType.STRING,
     }
     overload = experts_overload(precision, forms)
-    return _function(contract.EXPERTS_OP, overload, inputs, nodes, output, attributes)
+    return _function(contract.EXPERTS_OP, overload, inputs, nodes, [output], attributes)
 
 
 def experts_overload(precision: str, forms: Sequence[Form]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
@@ -13,18 +13,19 @@ from mobe_converters.factoring.factors import Factors
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.functions import (
     FLOAT,
+    OPSETS,
     Form,
     Matrix,
+    attention_function,
     experts_function,
     experts_overload,
     linear_function,
 )
-from mobe_converters.onnx_export.nodes import OPSET, Nodes
+from mobe_converters.onnx_export.nodes import Nodes
 from mobe_converters.onnx_export.packing import GROUP_SIZE, Packed, pack, pack_projection
 from mobe_runtime import contract
 from mobe_runtime.errors import MobeError
 
-MICROSOFT = "com.microsoft"
 _IR_VERSION = 11
 _ALIGNMENT = 4096  # a page, so that each tensor is mapped and used in place
 
@@ -93,6 +94,16 @@ class ModelGraph(Nodes):
             self._functions[key] = linear_function(self._precision)
         return self._call(*key, [hidden, matrix.weight, matrix.scale], features, features=features)
 
+    def attention(self, inputs: Sequence[ir.Value], **attributes: Any) -> Sequence[ir.Value]:
+        """The attended values, and the present keys and values."""
+        key = (contract.ATTENTION_OP, "")
+        if key not in self._functions:
+            self._functions[key] = attention_function()
+        outputs = self.many(3, key[0], *inputs, domain=contract.DOMAIN, **attributes)
+        for output, rank in zip(outputs, (3, 4, 4), strict=True):
+            output.dtype, output.shape = FLOAT, ir.Shape([None] * rank)
+        return outputs
+
     def experts(
         self,
         name: str,
@@ -128,7 +139,7 @@ class ModelGraph(Nodes):
             outputs,
             nodes=self.nodes,
             initializers=self.initializers,
-            opset_imports={"": OPSET, MICROSOFT: 1, contract.DOMAIN: contract.DOMAIN_VERSION},
+            opset_imports=OPSETS | {contract.DOMAIN: contract.DOMAIN_VERSION},
             name="decoder",
         )
         return ir.Model(

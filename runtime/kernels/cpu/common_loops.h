@@ -5,27 +5,14 @@
 
 #include <cstring>
 
+#include "attention_loops.h"
 #include "instruction_set.h"
+#include "scalars.h"
 
 namespace mobe::cpu {
 namespace {
 
-template <class To>
-To load(const void* address) {
-  To value;
-  std::memcpy(&value, address, sizeof value);
-  return value;
-}
-
-template <class To, class From>
-To bits(From value) {
-  return __builtin_bit_cast(To, value);
-}
-
 int64_t at(const int32_t* order, int64_t step) { return order ? order[step] : step; }
-
-// Adding this leaves a small float's nearest integer in the low bits of the sum.
-constexpr float kRounder = 12582912.0f;
 
 constexpr int kLine = 64;
 
@@ -197,23 +184,6 @@ void quantise_blocks(const float* values, int64_t count, std::byte* blocks, size
   }
 }
 
-// exp(x) as 2^n · exp(r) with |r| <= ln(2) / 2, where seven terms of the series are exact to fp32.
-float exponential(float x) {
-  x = x < -87.0f ? -87.0f : x;
-  x = x > 87.0f ? 87.0f : x;
-  const float shifted = x * 1.44269504f + kRounder;
-  const float n = shifted - kRounder;
-  const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-  float series = 1.0f / 720;
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
-  return series * bits<float>((bits<uint32_t>(shifted) + 127) << 23);
-}
-
 void activate(float* gate, const float* up, int count) {
 #pragma omp simd
   for (int i = 0; i < count * kTile; ++i) gate[i] *= up[i] / (1.0f + exponential(-gate[i]));
@@ -236,7 +206,9 @@ constexpr InstructionSet instruction_set() {
           {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Bf16>>},
           {sizeof(QuantisedBlock), quantise_blocks, multiply<Integers>},
           activate,
-          accumulate};
+          accumulate,
+          attend_tile<Vector, FloatRows>,
+          attend_one};
 }
 
 const QuantisedBlock& block_of(const std::byte* row, int64_t block) {

@@ -34,6 +34,14 @@ struct Arithmetic {
   void (*multiply)(const Panel& panel, const std::byte* const* rows, int count, float* products);
 };
 
+// One row's cache for one key head.
+struct Head {
+  const float *keys, *values;  // [positions, size]
+  const float* bias;           // [positions]
+  int64_t size;
+  int32_t window;  // how many keys a query sees, its own included
+};
+
 struct InstructionSet {
   Arithmetic fp32, fp16, bf16, int8;
   // gate = silu(gate) · up, over `count` runs of 32.
@@ -41,6 +49,10 @@ struct InstructionSet {
   // sums[rows[i]] += weights[i] · products[i], 32 values each.
   void (*accumulate)(const float* products, const int32_t* rows, const float* weights, int count,
                      float* sums);
+  // For 32 scaled queries, [size, 32], at rising positions. The output has their layout.
+  void (*attend_tile)(const Head& head, const float* queries, const int32_t* positions,
+                      float* output);
+  void (*attend_one)(const Head& head, const float* query, int32_t position, float* output);
 };
 
 extern const InstructionSet kPortable, kAvx2, kAvx512;

@@ -37,5 +37,8 @@ void linear(const LinearOperands& operands, float* output, const Settings& setti
             const Threads& threads);
 void experts(const ExpertsOperands& operands, float* output, const Settings& settings,
              const Threads& threads);
+// `keys` and `values` are the present cache, and may be the past's own buffers.
+void attention(const AttentionOperands& operands, float scale, float* output, float* keys,
+               float* values, const Settings& settings, const Threads& threads);
 
 }  // namespace mobe::cpu
