@@ -65,6 +65,9 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
   result.tiles =
       data<std::byte>(weight, result.type,
                       shape({experts, panels, blocks, kTile / lane, kTile, lane}), weight_name);
+  if (reinterpret_cast<uintptr_t>(result.tiles) % result.weight_bytes()) {
+    refuse(weight_name, "is misaligned");
+  }
   if (!result.quantised()) {
     if (scale) refuse(scale_name, "is given for weights that are not uint8");
     return result;
