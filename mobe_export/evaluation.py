@@ -37,7 +37,8 @@ def eval(
     model = TappedModel(path) if is_onnx else open_source(source)
     original = open_source(against, "--against")
     metadata = read_metadata(original)
-    if _traits(model) != _traits(original):
+    own = model.decoder.metadata if isinstance(model, TappedModel) else read_metadata(model)
+    if _sizes(model) != _sizes(original) or _tokens(own) != _tokens(metadata):
         raise MobeError(
             f"--in {source} was not made from --against {against}: their tokenizers, "
             "vocabulary sizes or experts differ."
@@ -54,12 +55,12 @@ def eval(
     return Evaluation(quality, routing_shifts(run, reference, original.geometry.experts))
 
 
-def _traits(model: TappedModel | Checkpoint) -> tuple[Mapping[str, int], int, Mapping[int, int]]:
-    """What two models must share for their logits and their routing to compare."""
+def _sizes(model: TappedModel | Checkpoint) -> tuple[int, Mapping[int, int]]:
+    """Of the vocabulary, and of each layer's set of experts."""
     if isinstance(model, TappedModel):
-        return _tokens(model.decoder.metadata), model.decoder.vocabulary, model.experts
+        return model.decoder.vocabulary, model.experts
     experts = dict.fromkeys(model.moe_layers, model.geometry.experts)
-    return _tokens(read_metadata(model)), model.config.vocab_size, experts
+    return model.config.vocab_size, experts
 
 
 def _tokens(metadata: Metadata) -> Mapping[str, int]:

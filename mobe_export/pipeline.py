@@ -14,7 +14,7 @@ from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_source
 from mobe_converters.compress import Compression
-from mobe_converters.devices import choose_device
+from mobe_converters.devices import choose_device, float_dtype
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
 from mobe_converters.evaluation.scores import agreement, require_parity
 from mobe_converters.files import folder_bytes, link_folder, require_space, staged
@@ -141,7 +141,7 @@ def expand(
     """Writes the family's plain checkpoint. With no `dtype`, no weight is rounded."""
     if dtype is not None:
         require_choice("--dtype", dtype, DTYPES)
-    torch_dtype = getattr(torch, DTYPES[dtype]) if dtype else None
+    torch_dtype = float_dtype(dtype) if dtype else None
     folder = folder_output(out, "--out", force)
     checkpoint = open_source(source)
     if not isinstance(checkpoint, MobeCheckpoint):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils import deterministic as memory
 
+from mobe_converters.options import DTYPES
 from mobe_runtime.errors import MobeError
 
 
@@ -25,6 +26,12 @@ def choose_device(name: str | None) -> torch.device:
             "CUDA devices. Install a CUDA build of torch, or pass --device cpu."
         )
     return device
+
+
+def float_dtype(name: str) -> torch.dtype:
+    """`name` is one of `DTYPES`."""
+    dtype: torch.dtype = getattr(torch, DTYPES[name])
+    return dtype
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

@@ -1,6 +1,6 @@
 """A model under construction: weights go to the data file as they come, and are not kept."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -68,6 +68,11 @@ class ModelGraph(Nodes):
     def matrix(self, name: str, weight: torch.Tensor) -> Matrix:
         return self._store(name, pack(weight, self._precision))
 
+    def _define(self, key: tuple[str, str], body: Callable[[], ir.Function]) -> None:
+        """`key` is an operator and its overload. Its body is built at the first use."""
+        if key not in self._functions:
+            self._functions[key] = body()
+
     def _call(
         self,
         op_type: str,
@@ -90,15 +95,13 @@ class ModelGraph(Nodes):
 
     def linear(self, hidden: ir.Value, matrix: Matrix, features: int) -> ir.Value:
         key = (contract.LINEAR_OP, self._precision)
-        if key not in self._functions:
-            self._functions[key] = linear_function(self._precision)
+        self._define(key, lambda: linear_function(self._precision))
         return self._call(*key, [hidden, matrix.weight, matrix.scale], features, features=features)
 
     def attention(self, inputs: Sequence[ir.Value], **attributes: Any) -> Sequence[ir.Value]:
         """The attended values, and the present keys and values."""
         key = (contract.ATTENTION_OP, "")
-        if key not in self._functions:
-            self._functions[key] = attention_function()
+        self._define(key, attention_function)
         outputs = self.many(3, key[0], *inputs, domain=contract.DOMAIN, **attributes)
         for output, rank in zip(outputs, (3, 4, 4), strict=True):
             output.dtype, output.shape = FLOAT, ir.Shape([None] * rank)
@@ -127,8 +130,7 @@ class ModelGraph(Nodes):
                 inputs += [pool.weight, pool.scale, self.weight(f"{prefix}.index", packed.index)]
                 forms.append(Form.POOL_FIRST if pool_first else Form.POOL_LAST)
         key = (contract.EXPERTS_OP, experts_overload(self._precision, forms))
-        if key not in self._functions:
-            self._functions[key] = experts_function(self._precision, forms)
+        self._define(key, lambda: experts_function(self._precision, forms))
         return self._call(*key, inputs, geometry.hidden, width=geometry.width, activation="silu")
 
     def model(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
+from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.options import DTYPES
 from mobe_runtime.contract import TILE
@@ -34,12 +35,7 @@ class PackedProjection:
 
 
 def bytes_per_weight(precision: str) -> float:
-    return _float_type(precision).itemsize if precision in DTYPES else 1 + 2 / GROUP_SIZE
-
-
-def _float_type(precision: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[precision])
-    return dtype
+    return float_dtype(precision).itemsize if precision in DTYPES else 1 + 2 / GROUP_SIZE
 
 
 def _padded(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:
@@ -71,7 +67,7 @@ def pack(matrix: torch.Tensor, precision: str) -> Packed:
     weights, scales = [], []
     for piece in panels.split(max(1, _PIECE_ELEMENTS // panels[0].numel())):
         if precision in DTYPES:
-            values = piece.to(_float_type(precision))
+            values = piece.to(float_dtype(precision))
         else:
             values, scale = _quantise(piece.float())
             scales.append(scale)
