@@ -18,7 +18,8 @@ from onnxruntime.quantization.matmul_nbits_quantizer import (
 
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
-from mobe_converters.onnx_export.packing import GROUP_SIZE
+from mobe_converters.onnx_export.packing import pack
+from mobe_converters.quantising.grid import GROUP_SIZE
 from mobe_runtime import library_path
 
 SIZE = 1024
@@ -29,7 +30,7 @@ Layer = Callable[[ModelGraph, ir.Value, str, torch.Tensor], ir.Value]
 
 
 def ours(graph: ModelGraph, hidden: ir.Value, name: str, weight: torch.Tensor) -> ir.Value:
-    return graph.linear(hidden, graph.matrix(name, weight), SIZE)
+    return graph.linear(hidden, graph.matrix(name, pack(weight, "int8")), SIZE)
 
 
 def plain(graph: ModelGraph, hidden: ir.Value, name: str, weight: torch.Tensor) -> ir.Value:
@@ -40,7 +41,7 @@ def write_chain(path: Path, layer: Layer) -> Path:
     torch.manual_seed(0)
     hidden = first = typed("hidden", ir.DataType.FLOAT, [1, None, SIZE])
     with path.with_suffix(".data").open("wb") as data:
-        graph = ModelGraph(data, "int8")
+        graph = ModelGraph(data)
         for number in range(MATRICES):
             hidden = layer(graph, hidden, f"matrix{number}", torch.randn(SIZE, SIZE) / SIZE**0.5)
     hidden.dtype = ir.DataType.FLOAT

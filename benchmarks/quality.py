@@ -42,7 +42,15 @@ def worked_problems(path: Path) -> str:
 @click.option("--prose", required=True, type=FILE, help="WikiText-2's test set.")
 @click.option("--chat", required=True, type=FILE, help="The original's answers, as text.")
 @click.option("--maths", required=True, type=FILE, help="GSM8K's test set, as JSON Lines.")
-def main(models: tuple[Path, ...], original: str, prose: Path, chat: Path, maths: Path) -> None:
+@click.option("--also", multiple=True, type=FILE, help="Other text: a column, outside the mean.")
+def main(
+    models: tuple[Path, ...],
+    original: str,
+    prose: Path,
+    chat: Path,
+    maths: Path,
+    also: tuple[Path, ...],
+) -> None:
     checkpoint = open_source(original)
     codec = TextCodec(read_metadata(checkpoint))
     texts = {
@@ -51,6 +59,8 @@ def main(models: tuple[Path, ...], original: str, prose: Path, chat: Path, maths
         "code": cut(codec, standard_library_code(), 4, spread=True),
         "maths": cut(codec, worked_problems(maths), 3),
     }
+    kinds = len(texts)
+    texts |= {file.name: cut(codec, file.read_text("utf-8"), 2, spread=True) for file in also}
     references = [
         CheckpointRun(checkpoint, windows, choose_device(None), kind, SILENT)
         for kind, windows in texts.items()
@@ -63,8 +73,8 @@ def main(models: tuple[Path, ...], original: str, prose: Path, chat: Path, maths
             for windows, reference in zip(texts.values(), references, strict=True)
         ]
         divergences = [result.kl for result in results]
-        cells = [f"{kl:.4f}" for kl in (*divergences, sum(divergences) / len(results))]
-        top1 = sum(result.top1 for result in results) / len(results)
+        cells = [f"{kl:.4f}" for kl in (*divergences, sum(divergences[:kinds]) / kinds)]
+        top1 = sum(result.top1 for result in results[:kinds]) / kinds
         print(f"| {model} | {' | '.join(cells)} | {top1:.1%} |")
 
 

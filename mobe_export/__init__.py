@@ -5,20 +5,35 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Agreement, Evaluation, Report, RoutingShift
+from mobe_converters.reports import (
+    Agreement,
+    Analysis,
+    Evaluation,
+    LayerProfile,
+    Prediction,
+    Report,
+    RoutingShift,
+    TaskScore,
+)
 from mobe_runtime import MobeError, load
 
 if TYPE_CHECKING:
+    from mobe_export.analysis import analyze
     from mobe_export.evaluation import eval
     from mobe_export.pipeline import compress, convert, expand, export
 
 __all__ = [
     "Agreement",
+    "Analysis",
     "Evaluation",
+    "LayerProfile",
     "MobeError",
+    "Prediction",
     "Progress",
     "Report",
     "RoutingShift",
+    "TaskScore",
+    "analyze",
     "compress",
     "convert",
     "eval",
@@ -38,6 +53,6 @@ def generate(
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, which `--help` and `generate` should not wait for.
     if name in __all__:
-        module = "evaluation" if name == "eval" else "pipeline"
+        module = {"analyze": "analysis", "eval": "evaluation"}.get(name, "pipeline")
         return getattr(import_module(f"mobe_export.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,7 @@ import mobe_export
 import mobe_runtime
 from mobe_converters.options import (
     DEFAULT_PRECISION,
+    DEFAULT_REDUCTION,
     DTYPES,
     EFFORTS,
     EVALUATION_TOKENS,
@@ -72,16 +73,17 @@ _to_onnx = _together(
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS),
-        default=DEFAULT_PRECISION,
-        help="Of the exported weights.",
+        show_default=DEFAULT_PRECISION,
+        help="Of the exported weights. int4 gives more bits to the matrices that matter most.",
+    ),
+    click.option(
+        "--max-size",
+        metavar="SIZE",
+        help="The least error in so many bytes, such as 600MB. It replaces --precision.",
     ),
 )
-_compressing = _together(
-    click.option(
-        "--reduction",
-        default=CompressOptions.reduction,
-        help="The share of the model's parameters to remove. 0 keeps the experts whole.",
-    ),
+_REDUCTION = "The share of the model's parameters to remove. 0 keeps the experts whole."
+_calibrating = _together(
     click.option(
         "--effort",
         type=click.Choice(list(EFFORTS)),
@@ -96,12 +98,16 @@ _compressing = _together(
     ),
     click.option("--seed", default=CompressOptions.seed, help="The same seed, the same result."),
     click.option(
-        "--work-dir", metavar="DIR", show_default="beside --out", help="For the resume files."
+        "--work-dir",
+        metavar="DIR",
+        show_default="beside --out, or here",
+        help="For the resume files.",
     ),
 )
 _device = click.option(
     "--device", metavar="DEVICE", show_default="a GPU if there is one", help="cpu, cuda or cuda:N."
 )
+_page = click.option("--report", metavar="FILE.html", help="Also write a page with plots.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 _reporting = _together(
     click.option("--force", is_flag=True, help="Replace an existing output."), _json
@@ -109,7 +115,7 @@ _reporting = _together(
 
 
 def _run(
-    function: Callable[..., mobe_export.Report | mobe_export.Evaluation],
+    function: Callable[..., mobe_export.Report | mobe_export.Evaluation | mobe_export.Analysis],
     as_json: bool,
     **arguments: Any,
 ) -> None:
@@ -120,8 +126,15 @@ def _run(
 
 @main.command()
 @_to_onnx
-@_compressing
+@click.option(
+    "--reduction",
+    type=float,
+    show_default=f"{DEFAULT_REDUCTION}, or as --max-size finds best",
+    help=_REDUCTION,
+)
+@_calibrating
 @click.option("--keep-checkpoint", metavar="DIR", help="Also write the MoBE checkpoint here.")
+@_page
 @_device
 @_reporting
 def convert(**arguments: Any) -> None:
@@ -130,8 +143,20 @@ def convert(**arguments: Any) -> None:
 
 
 @main.command()
+@click.option("--in", "source", required=True, metavar="SRC", help=_ANY_SOURCE)
+@_page
+@_calibrating
+@_device
+@_reporting
+def analyze(**arguments: Any) -> None:
+    """Predict what each reduction, precision and size would cost, before hours are spent."""
+    _run(mobe_export.analyze, **arguments)
+
+
+@main.command()
 @_in_and_out(_ANY_SOURCE, "DIR", "The MoBE checkpoint.")
-@_compressing
+@click.option("--reduction", default=DEFAULT_REDUCTION, help=_REDUCTION)
+@_calibrating
 @_device
 @_reporting
 def compress(**arguments: Any) -> None:
@@ -141,10 +166,11 @@ def compress(**arguments: Any) -> None:
 
 @main.command()
 @_to_onnx
+@_calibrating
 @_device
 @_reporting
 def export(**arguments: Any) -> None:
-    """Export a MoBE or a plain checkpoint to ONNX."""
+    """Export a MoBE or a plain checkpoint to ONNX. int4 and --max-size calibrate first."""
     _run(mobe_export.export, **arguments)
 
 
@@ -170,6 +196,10 @@ def expand(**arguments: Any) -> None:
     "--text", metavar="FILE|DATASET", show_default="built-in held-out text", help=_ANY_TEXT
 )
 @click.option("--tokens", default=EVALUATION_TOKENS, help="At most so many, from the text's start.")
+@click.option(
+    "--tasks", default="", metavar="A,B", help="Of lm-evaluation-harness: names or YAML files."
+)
+@click.option("--limit", type=int, help="At most so many examples of each task.")
 @_device
 @_json
 def eval(**arguments: Any) -> None:

@@ -1,9 +1,11 @@
 """`eval` as a function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from os import fspath
 from pathlib import Path
 
+import torch
 from tokenizers import Tokenizer
 
 from mobe_converters.calibration.windows import evaluation_windows
@@ -15,7 +17,7 @@ from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun, Run, TappedM
 from mobe_converters.evaluation.scores import agreement, routing_shifts
 from mobe_converters.options import EVALUATION_TOKENS
 from mobe_converters.progress import SILENT, Progress
-from mobe_converters.reports import Evaluation
+from mobe_converters.reports import Evaluation, TaskScore
 from mobe_export.outputs import StrPath
 from mobe_runtime.contract import Metadata
 from mobe_runtime.errors import MobeError
@@ -27,10 +29,15 @@ def eval(
     *,
     text: StrPath | None = None,
     tokens: int = EVALUATION_TOKENS,
+    tasks: str | Sequence[str] = (),
+    limit: int | None = None,
     device: str | None = None,
     progress: Progress = SILENT,
 ) -> Evaluation:
-    """Compares an ONNX file or a checkpoint with the original, on the first `tokens` of `text`."""
+    """Compares an ONNX file or a checkpoint with the original, on the first `tokens` of `text`.
+
+    `tasks` are lm-evaluation-harness's, each cut to `limit` examples.
+    """
     torch_device = choose_device(device)
     path = Path(source).expanduser()
     is_onnx = path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
@@ -45,6 +52,8 @@ def eval(
         )
     name = None if text is None else fspath(text)
     windows = evaluation_windows(name, metadata, original.config.vocab_size, tokens)
+    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else tasks
+    scores = _task_scores(names, limit, model, original, torch_device, progress) if tasks else []
     run: Run = (
         OnnxRun(model.decoder, windows, model.taps)
         if isinstance(model, TappedModel)
@@ -52,7 +61,32 @@ def eval(
     )
     reference = CheckpointRun(original, windows, torch_device, "Running the original", progress)
     quality = agreement(run, reference, windows, progress)
-    return Evaluation(quality, routing_shifts(run, reference, original.geometry.experts))
+    return Evaluation(quality, routing_shifts(run, reference, original.geometry.experts), scores)
+
+
+def _task_scores(
+    names: Sequence[str],
+    limit: int | None,
+    model: TappedModel | Checkpoint,
+    original: Checkpoint,
+    device: torch.device,
+    progress: Progress,
+) -> list[TaskScore]:
+    if find_spec("lm_eval") is None:
+        raise MobeError("--tasks needs lm-evaluation-harness: pip install 'mobe-export[tasks]'.")
+    from mobe_converters.evaluation.tasks import Tasks, checkpoint_scorer, onnx_scorer
+
+    tasks, metadata = Tasks(names, limit), read_metadata(original)
+    scorer = (
+        onnx_scorer(model.decoder)
+        if isinstance(model, TappedModel)
+        else checkpoint_scorer(model, device)
+    )
+    ours = tasks.run(scorer, metadata, "Tasks, the model", progress)
+    theirs = tasks.run(
+        checkpoint_scorer(original, device), metadata, "Tasks, the original", progress
+    )
+    return [TaskScore(*key, value, theirs[key]) for key, value in ours.items()]
 
 
 def _sizes(model: TappedModel | Checkpoint) -> tuple[int, Mapping[int, int]]:

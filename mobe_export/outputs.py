@@ -16,17 +16,25 @@ def _refuse_existing(path: Path, option: str, force: bool) -> None:
         raise MobeError(f"{path} already exists. Pass --force to replace it, or change {option}.")
 
 
+def _file_output(out: StrPath, option: str, force: bool, suffixes: Sequence[str]) -> Path:
+    path = Path(out).expanduser().absolute()
+    if path.suffix.lower() not in suffixes:
+        raise MobeError(f"{option} must name a file that ends in {suffixes[0]}, not {out}.")
+    if path.is_dir():
+        raise MobeError(f"{option}: {path} is a folder.")
+    if os.path.lexists(path):
+        _refuse_existing(path, option, force)
+    return path
+
+
 def onnx_outputs(out: StrPath, force: bool) -> list[Path]:
     """The model and its data file."""
-    model = Path(out).expanduser().absolute()
-    if model.suffix.lower() != ".onnx":
-        raise MobeError(f"--out must name a file that ends in .onnx, not {out}.")
-    outputs = [model, data_path(model)]
-    for path in filter(os.path.lexists, outputs):
-        if path.is_dir():
-            raise MobeError(f"--out: {path} is a folder.")
-        _refuse_existing(path, "--out", force)
-    return outputs
+    model = _file_output(out, "--out", force, [".onnx"])
+    return [model, _file_output(data_path(model), "--out", force, [".data"])]
+
+
+def page_output(out: StrPath, force: bool) -> Path:
+    return _file_output(out, "--report", force, [".html", ".htm"])
 
 
 def folder_output(out: StrPath, option: str, force: bool) -> Path:

@@ -13,24 +13,26 @@ from mobe_converters.checkpoints.expand import plain_bytes, write_plain
 from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_source
-from mobe_converters.compress import Compression
+from mobe_converters.conversion import Conversion, Converted
 from mobe_converters.devices import choose_device, float_dtype
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
 from mobe_converters.evaluation.scores import agreement, require_parity
 from mobe_converters.files import folder_bytes, link_folder, require_space, staged
 from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
-from mobe_converters.onnx_export.packing import bytes_per_weight
+from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.options import (
-    DEFAULT_PRECISION,
+    DEFAULT_REDUCTION,
     DTYPES,
-    PRECISIONS,
+    MIXED_PRECISION,
     CompressOptions,
+    Storage,
     require_choice,
 )
 from mobe_converters.progress import SILENT, Progress
 from mobe_converters.reports import Agreement, Report
 from mobe_converters.work import WorkFolder
-from mobe_export.outputs import StrPath, folder_output, onnx_outputs, require_apart
+from mobe_export.outputs import StrPath, folder_output, onnx_outputs, page_output, require_apart
+from mobe_export.page import write_page
 from mobe_runtime.decoder import Decoder
 from mobe_runtime.errors import MobeError
 
@@ -43,8 +45,11 @@ def convert(
     source: StrPath,
     out: StrPath,
     *,
-    precision: str = DEFAULT_PRECISION,
+    reduction: float | None = None,
+    precision: str | None = None,
+    max_size: str | int | None = None,
     keep_checkpoint: StrPath | None = None,
+    report: StrPath | None = None,
     work_dir: StrPath | None = None,
     device: str | None = None,
     force: bool = False,
@@ -53,32 +58,39 @@ def convert(
 ) -> Report:
     """`compress`, then `export`, then a comparison of the result with the original.
 
-    `options` are `reduction`, `effort`, `calibration` and `seed`.
+    `reduction` and `precision` default to 0.25 and int4, or to the best that `max_size` allows.
+    `options` are `effort`, `calibration` and `seed`.
     """
-    settings, torch_device = CompressOptions(**options), choose_device(device)
-    require_choice("--precision", precision, PRECISIONS)
+    storage, torch_device = Storage.of(precision, max_size), choose_device(device)
+    if reduction is None and max_size is None:
+        reduction = DEFAULT_REDUCTION
+    settings = CompressOptions(reduction, **options)
     outputs = onnx_outputs(out, force)
     kept = folder_output(keep_checkpoint, "--keep-checkpoint", force) if keep_checkpoint else None
+    page = page_output(report, force) if report else None
     original = open_source(source)
-    exporter = _Exporter(original, precision, torch_device, progress)
-    compression = Compression(original, settings, torch_device)
-    work = WorkFolder(outputs[0], work_dir, compression.fingerprint)
-    compresses = settings.reduction or kept
-    needs = [(outputs[0], exporter.output_bytes(settings.reduction))]
-    if compresses:
-        needs.append(work.needs(compression.work_bytes))
+    exporter = _Exporter(original, storage, torch_device, progress)
+    conversion = Conversion(
+        original, settings, storage, torch_device, bool(kept), analyses=bool(page)
+    )
+    work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
+    needs = [(outputs[0], conversion.output_bytes), work.needs(conversion.work_bytes)]
     if kept:
-        others = [original.folder, out, work_dir, settings.calibration]
+        others = [original.folder, out, page, work_dir, settings.calibration]
         require_apart(kept, "--keep-checkpoint", others)
-        needs.append((kept, compression.checkpoint_bytes))
+        needs.append((kept, conversion.checkpoint_bytes))
     require_space(needs)
     with work.open(), staged(outputs) as staging, ExitStack() as keeping:
-        checkpoint = open_folder(compression.run(work.path, progress)) if compresses else original
-        if kept:
-            link_folder(checkpoint.folder, keeping.enter_context(staged([kept])) / kept.name)
-        parity, quality = exporter.write(checkpoint, staging / outputs[0].name, against=original)
-        report = _report(original, checkpoint, outputs[0], folder_bytes(staging))
-    return replace(report, precision=precision, parity=parity, quality=quality)
+        page_staging = keeping.enter_context(staged([page])) if page else None
+        converted = conversion.run(work.path, progress, advise=True)
+        if kept and converted.folder:
+            link_folder(converted.folder, keeping.enter_context(staged([kept])) / kept.name)
+        result = exporter.write(converted, staging / outputs[0].name, compare=True)
+        if page and page_staging and converted.analysis:
+            write_page(
+                page_staging / page.name, original, converted.analysis, result, converted.plan
+            )
+    return replace(result, output=str(outputs[0]))
 
 
 def compress(
@@ -99,35 +111,45 @@ def compress(
     folder = folder_output(out, "--out", force)
     original = open_source(source)
     require_apart(folder, "--out", [original.folder, work_dir, settings.calibration])
-    compression = Compression(original, settings, torch_device)
-    work = WorkFolder(folder, work_dir, compression.fingerprint)
-    require_space([(folder, compression.checkpoint_bytes), work.needs(compression.work_bytes)])
+    conversion = Conversion(
+        original, settings, Storage("fp32"), torch_device, keeps_checkpoint=True
+    )
+    work = WorkFolder(folder, work_dir, conversion.fingerprint)
+    require_space([(folder, conversion.checkpoint_bytes), work.needs(conversion.work_bytes)])
     with work.open(), staged([folder]) as staging:
-        link_folder(compression.run(work.path, progress), staging / folder.name)
+        link_folder(conversion.run(work.path, progress).checkpoint.folder, staging / folder.name)
     checkpoint = open_folder(folder)
-    return _report(original, checkpoint, folder, checkpoint.weight_bytes)
+    return _report(original, checkpoint.parameters, folder, checkpoint.weight_bytes)
 
 
 def export(
     source: StrPath,
     out: StrPath,
     *,
-    precision: str = DEFAULT_PRECISION,
+    precision: str | None = None,
+    max_size: str | int | None = None,
+    work_dir: StrPath | None = None,
     device: str | None = None,
     force: bool = False,
     progress: Progress = SILENT,
+    **options: Any,
 ) -> Report:
-    """Writes `out` and `out.data` from a MoBE or a plain checkpoint, and checks their logits."""
-    torch_device = choose_device(device)
-    require_choice("--precision", precision, PRECISIONS)
+    """Writes `out` and `out.data` from a MoBE or a plain checkpoint, and checks their logits.
+
+    int4, the default, and `max_size` calibrate. `options` are `effort`, `calibration` and `seed`.
+    """
+    storage, torch_device = Storage.of(precision, max_size), choose_device(device)
+    settings = CompressOptions(0, **options)
     outputs = onnx_outputs(out, force)
     checkpoint = open_source(source)
-    exporter = _Exporter(checkpoint, precision, torch_device, progress)
-    require_space([(outputs[0], exporter.output_bytes(reduction=0))])
-    with staged(outputs) as staging:
-        parity, _ = exporter.write(checkpoint, staging / outputs[0].name)
-        report = _report(checkpoint, checkpoint, outputs[0], folder_bytes(staging))
-    return replace(report, precision=precision, parity=parity)
+    exporter = _Exporter(checkpoint, storage, torch_device, progress)
+    conversion = Conversion(checkpoint, settings, storage, torch_device)
+    work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
+    require_space([(outputs[0], conversion.output_bytes), work.needs(conversion.work_bytes)])
+    with work.open(), staged(outputs) as staging:
+        converted = conversion.run(work.path, progress)
+        report = exporter.write(converted, staging / outputs[0].name, compare=storage.is_narrow)
+    return replace(report, output=str(outputs[0]))
 
 
 def expand(
@@ -151,17 +173,17 @@ def expand(
     with staged([folder]) as staging:
         write_plain(checkpoint, staging / folder.name, torch_dtype, progress)
     plain = open_folder(folder)
-    return _report(checkpoint, plain, folder, plain.weight_bytes)
+    return _report(checkpoint, plain.parameters, folder, plain.weight_bytes)
 
 
-def _report(source: Checkpoint, result: Checkpoint, output: Path, size: int) -> Report:
+def _report(source: Checkpoint, parameters: int, output: Path, size: int) -> Report:
     return Report(
         output=str(output),
         source_bytes=source.weight_bytes,
         output_bytes=size,
-        original_parameters=result.original_parameters,
-        parameters=result.parameters,
-        reduction=1 - result.parameters / result.original_parameters,
+        original_parameters=source.original_parameters,
+        parameters=parameters,
+        reduction=1 - parameters / source.original_parameters,
     )
 
 
@@ -169,28 +191,27 @@ class _Exporter:
     """Making one refuses a model that could not be exported, before hours go into fitting it."""
 
     def __init__(
-        self, source: Checkpoint, precision: str, device: torch.device, progress: Progress
+        self, source: Checkpoint, storage: Storage, device: torch.device, progress: Progress
     ) -> None:
         require_exportable(source)
-        self._parameters = source.parameters
-        self._precision, self._device, self._progress = precision, device, progress
+        self._source, self._precision = source, storage.precision or MIXED_PRECISION
+        self._device, self._progress = device, progress
         self._metadata = read_metadata(source)
         self._windows = held_out_windows(self._metadata, source.config.vocab_size, _QUALITY_TOKENS)
 
-    def output_bytes(self, reduction: float) -> int:
-        return int(self._parameters * (1 - reduction) * bytes_per_weight(self._precision))
-
-    def write(
-        self, checkpoint: Checkpoint, path: Path, against: Checkpoint | None = None
-    ) -> tuple[Agreement, Agreement | None]:
-        """Gives the file's agreement with `checkpoint`, and with `against`."""
-        write_decoder(checkpoint, path, self._precision, self._metadata, self._progress)
+    def write(self, converted: Converted, path: Path, compare: bool) -> Report:
+        """Checks the file against the weights that it holds; with `compare`, against the source."""
+        checkpoint = converted.checkpoint
+        packer = Packer(checkpoint, self._precision)
+        write_decoder(checkpoint, path, packer, self._metadata, self._progress)
         decoder = Decoder(path)
         parity = self._compare(decoder, checkpoint, self._windows[:, :_PARITY_LENGTH], "Checking")
         require_parity(parity, self._precision)
-        if against is None:
-            return parity, None
-        return parity, self._compare(decoder, against, self._windows, "Measuring")
+        quality = None
+        if compare:
+            quality = self._compare(decoder, self._source, self._windows, "Measuring")
+        report = _report(self._source, converted.plan.parameters, path, folder_bytes(path.parent))
+        return replace(report, precision=self._precision, parity=parity, quality=quality)
 
     def _compare(
         self, decoder: Decoder, checkpoint: Checkpoint, windows: torch.Tensor, stage: str

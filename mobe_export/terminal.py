@@ -1,5 +1,6 @@
 """Progress on standard error, and reports as text."""
 
+import textwrap
 import time
 from types import TracebackType
 
@@ -7,7 +8,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Evaluation, Report
+from mobe_converters.reports import Analysis, Evaluation, Report
+from mobe_export.tables import Table, layer_table, prediction_table
 
 _LOG_SECONDS = 30
 
@@ -68,8 +70,26 @@ class TerminalProgress(Progress):
         self._console.print(message)
 
 
-def describe(report: Report | Evaluation) -> str:
-    return _describe_output(report) if isinstance(report, Report) else _describe_evaluation(report)
+def describe(report: Report | Evaluation | Analysis) -> str:
+    if isinstance(report, Analysis):
+        return _describe_analysis(report)
+    if isinstance(report, Evaluation):
+        return _describe_evaluation(report)
+    return _aligned(output_rows(report))
+
+
+def _columns(table: Table) -> str:
+    lines = [table.header, *table.rows]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines
+    )
+
+
+def _describe_analysis(analysis: Analysis) -> str:
+    tables = layer_table(analysis), prediction_table(analysis.options + analysis.best_by_size)
+    advice = textwrap.fill(analysis.recommendation, 90, break_on_hyphens=False)
+    return "\n\n".join([*map(_columns, tables), advice])
 
 
 def _aligned(rows: dict[str, str]) -> str:
@@ -85,15 +105,21 @@ def _describe_evaluation(evaluation: Evaluation) -> str:
         "KL": f"{quality.kl:.4f} nats a token",
         "Top-1": f"{quality.top1:.1%} agree",
     }
-    layers = (
-        f"{shift.layer:>5}  {shift.changed:>15.1%}  {shift.usage:>10.1%}"
+    shifts = [
+        (str(shift.layer), f"{shift.changed:.1%}", f"{shift.usage:.1%}")
         for shift in evaluation.routing
-    )
-    return "\n".join([_aligned(rows), "", "layer  choices changed  load moved", *layers])
+    ]
+    tables = [Table(("layer", "choices changed", "load moved"), shifts)]
+    if scores := [
+        (score.task, score.metric, f"{score.value:.4f}", f"{score.reference_value:.4f}")
+        for score in evaluation.tasks
+    ]:
+        tables.append(Table(("task", "metric", "model", "original"), scores))
+    return "\n\n".join([_aligned(rows), *map(_columns, tables)])
 
 
-def _describe_output(report: Report) -> str:
-    precision = f" at {report.precision}" if report.precision else ""
+def output_rows(report: Report) -> dict[str, str]:
+    precision = f" at {report.precision} precision" if report.precision else ""
     rows = {
         "Wrote": report.output,
         "Size": f"{report.output_bytes / 1e6:,.1f} MB{precision}, "
@@ -103,12 +129,12 @@ def _describe_output(report: Report) -> str:
     }
     if quality := report.quality:
         rows["Quality"] = (
-            f"KL {quality.kl:.3f} and top-1 agreement {quality.top1:.1%} with the original, "
+            f"KL {quality.kl:.3f} and top-1 agreement {quality.top1:.1%} with the source, "
             f"on {quality.tokens:,} held-out tokens"
         )
     if parity := report.parity:
         rows["Parity"] = (
-            f"KL {parity.kl:.2g} with the checkpoint; logits differ by "
+            f"KL {parity.kl:.2g} with its weights in torch; logits differ by "
             f"{parity.logit_error:.2g} of their range"
         )
-    return _aligned(rows)
+    return rows

@@ -45,4 +45,5 @@ def exported(granite, tmp_path_factory):
 @pytest.fixture
 def few_tokens(monkeypatch):
     """Shortens the built-in text. `short_text` is shorter still, so its result stays the same."""
-    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["fast"], tokens=4096))
+    for name in ("fast", "standard"):
+        monkeypatch.setitem(EFFORTS, name, replace(EFFORTS[name], tokens=4096))

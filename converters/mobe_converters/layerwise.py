@@ -1,7 +1,7 @@
 """transformers' own forward pass, with one layer's weights in memory at a time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,8 @@ _BATCH_TOKENS = 2048
 _GROUPED_MM_ALIGNMENT = 8
 
 
-class ExpertsCall(NamedTuple):
-    hidden: torch.Tensor  # [tokens, hidden]
-    experts: torch.Tensor  # [tokens, top k]
-    weights: torch.Tensor
+class Call(NamedTuple):
+    inputs: tuple[torch.Tensor, ...]
     output: torch.Tensor
 
 
@@ -99,19 +97,19 @@ class LayerwiseModel:
             yield
 
     @contextmanager
-    def watching_experts(self, index: int) -> Iterator[list[ExpertsCall]]:
-        """A list that grows with each call of a layer's routed experts, if it has any."""
-        calls: list[ExpertsCall] = []
-
-        def record(_: nn.Module, arguments: tuple[Any, Any, Any], output: torch.Tensor) -> None:
-            calls.append(ExpertsCall(*arguments, output))
-
-        with ExitStack() as hooks:
-            if index in self.checkpoint.moe_layers:
-                name = f"{self.checkpoint.family.block}.experts"
-                experts = self._layers[index].get_submodule(name)
-                hooks.enter_context(experts.register_forward_hook(record))
+    def watching(self, name: str) -> Iterator[list[Call]]:
+        """A list that grows with each call of the module of that name."""
+        inside = name.removeprefix("model.layers.")
+        module = (self._model if inside == name else self._layers).get_submodule(inside)
+        calls: list[Call] = []
+        with module.register_forward_hook(lambda _, *call: calls.append(Call(*call))):
             yield calls
+
+    def watching_experts(self, index: int) -> AbstractContextManager[list[Call]]:
+        """The inputs are the hidden states, the chosen experts and their weights."""
+        if index not in self.checkpoint.moe_layers:
+            return nullcontext([])
+        return self.watching(f"{self.checkpoint.block(index)}.experts")
 
     def run(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self._layers[index](hidden, **self._taps[index].arguments)

@@ -23,9 +23,49 @@ class RoutingShift:
 
 
 @dataclass(frozen=True)
+class TaskScore:
+    task: str
+    metric: str  # as lm-evaluation-harness names it
+    value: float
+    reference_value: float
+
+
+@dataclass(frozen=True)
 class Evaluation:
     quality: Agreement
     routing: list[RoutingShift]
+    tasks: list[TaskScore]
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    layer: int
+    redundancy: dict[str, float]  # by projection: the share of squared weight in one shared basis
+    evenness: float  # the effective number of experts in use, over their number
+    busiest: float  # the largest load, over the mean
+    dependence: float  # the first-order KL of dropping the routed experts
+
+
+@dataclass(frozen=True)
+class Prediction:
+    options: str  # of `convert`
+    precision: str
+    reduction: float
+    bytes: int  # of both files, at most
+    bytes_per_token: int  # that decoding reads
+    kl: float
+
+
+@dataclass(frozen=True)
+class Analysis:
+    source_bytes: int
+    parameters: int
+    calibration_tokens: int
+    unrelated_redundancy: float  # that of many experts with nothing in common
+    layers: list[LayerProfile]
+    options: list[Prediction]  # for each reduction and precision
+    best_by_size: list[Prediction]
+    recommendation: str
 
 
 @dataclass(frozen=True)
@@ -38,4 +78,4 @@ class Report:
     reduction: float
     precision: str | None = None  # of an ONNX file
     parity: Agreement | None = None  # of the ONNX file with the checkpoint that it holds
-    quality: Agreement | None = None  # of the ONNX file with the original model
+    quality: Agreement | None = None  # of the ONNX file with the source

@@ -57,16 +57,26 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
               int64_t group_size, const char* projection, const char* kind) {
   const auto shape = [&](const Shape& sizes) { return std::span(sizes).subspan(experts ? 0 : 1); };
   const Name weight_name{projection, kind, "weight"}, scale_name{projection, kind, "scale"};
-  const Tensor &weight = inputs[0], &scale = inputs[1];
+  const Name levels_name{projection, kind, "levels"};
+  const Tensor &weight = inputs[0], &scale = inputs[1], &levels = inputs[2];
   using enum ElementType;
   const bool known = weight.type == kUint8 || weight.type == kHalf || weight.type == kBfloat;
   Matrix result{.type = known ? weight.type : kFloat, .panels = panels, .blocks = blocks};
-  const int64_t lane = 4 / result.weight_bytes();
-  result.tiles =
-      data<std::byte>(weight, result.type,
-                      shape({experts, panels, blocks, kTile / lane, kTile, lane}), weight_name);
-  if (reinterpret_cast<uintptr_t>(result.tiles) % result.weight_bytes()) {
+  const int64_t lane = 4 / result.element_bytes();
+  result.bits = int(result.quantised() ? axis(weight, experts ? 3 : 2, weight_name) : kTile / lane);
+  if (result.quantised() && (result.bits < 2 || result.bits == 7 || result.bits > 8)) {
+    refuse(weight_name, "has " + std::to_string(result.bits) + " bits, not 2 to 6 or 8");
+  }
+  result.tiles = data<std::byte>(
+      weight, result.type, shape({experts, panels, blocks, result.bits, kTile, lane}), weight_name);
+  if (reinterpret_cast<uintptr_t>(result.tiles) % result.element_bytes()) {
     refuse(weight_name, "is misaligned");
+  }
+  if (result.bits < 8) {
+    const int64_t count = int64_t{1} << result.bits;
+    std::copy_n(data<uint8_t>(levels, kUint8, Shape{count}, levels_name), count, result.levels);
+  } else if (levels) {
+    refuse(levels_name, "is given for weights of 8 bits or more");
   }
   if (!result.quantised()) {
     if (scale) refuse(scale_name, "is given for weights that are not uint8");
@@ -85,11 +95,11 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
 
 Projection projection(std::span<const Tensor> inputs, int64_t experts, int64_t out, int64_t in,
                       bool pool_first, int64_t group_size, const char* name) {
-  const auto own = inputs.first(2), pool = inputs.subspan(2, 2);
-  const Tensor& index = inputs[4];
+  const auto own = inputs.first(kMatrixInputs), pool = inputs.subspan(kMatrixInputs, kMatrixInputs);
+  const Tensor& index = inputs[2 * kMatrixInputs];
   const int64_t panels = tiles_for(out), blocks = tiles_for(in);
   Projection result;
-  if (!pool[0] && !pool[1] && !index) {
+  if (!pool[0] && !pool[1] && !pool[2] && !index) {
     result.own = matrix(own, experts, panels, blocks, group_size, name, "");
     return result;
   }

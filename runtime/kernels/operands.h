@@ -9,6 +9,7 @@
 namespace mobe {
 
 constexpr int kTile = 32;
+constexpr int kPlaneBytes = kTile * kTile / 8;  // a tile has one for each bit of its weights
 
 constexpr int64_t tiles_for(int64_t size) { return (size + kTile - 1) / kTile; }
 
@@ -40,10 +41,12 @@ struct Matrix {
   int64_t blocks = 0;
   int64_t groups = 0;
   int group_shift = 0;  // a block's scales are those of group `block >> group_shift`
+  int bits = 0;
+  uint8_t levels[64] = {};  // the 8-bit weight that each narrower code stands for
 
   bool quantised() const { return type == ElementType::kUint8; }
-  int64_t weight_bytes() const { return quantised() ? 1 : type == ElementType::kFloat ? 4 : 2; }
-  int64_t tile_bytes() const { return kTile * kTile * weight_bytes(); }
+  int64_t element_bytes() const { return quantised() ? 1 : type == ElementType::kFloat ? 4 : 2; }
+  int64_t tile_bytes() const { return bits * kPlaneBytes; }
 };
 
 struct Projection {
@@ -94,8 +97,9 @@ struct AttentionOperands {
 };
 
 constexpr size_t kAttentionInputs = 7;
-constexpr size_t kLinearInputs = 3;
-constexpr size_t kProjectionInputs = 5;
+constexpr size_t kMatrixInputs = 3;
+constexpr size_t kLinearInputs = 1 + kMatrixInputs;
+constexpr size_t kProjectionInputs = 2 * kMatrixInputs + 1;
 constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs;
 
 // These throw std::invalid_argument, naming the input at fault.

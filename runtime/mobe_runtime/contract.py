@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mobe_runtime.errors import MobeError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY = "mobe.format_version"
 
 DOMAIN = "ai.mobe"
@@ -19,8 +19,8 @@ LINEAR_OP = "MoBELinear"
 TILE = 32  # packed matrices are made of square tiles of this side
 
 # The operators' inputs, in order. runtime/kernels/operators.cpp reads the same.
-MATRIX_INPUTS = ("weight", "scale")
-PROJECTION_INPUTS = (*MATRIX_INPUTS, "pool_weight", "pool_scale", "index")
+MATRIX_INPUTS = ("weight", "scale", "levels")
+PROJECTION_INPUTS = (*MATRIX_INPUTS, *(f"pool_{name}" for name in MATRIX_INPUTS), "index")
 LINEAR_INPUTS = ("hidden", *MATRIX_INPUTS)
 ATTENTION_INPUTS = ("query", "key", "value", "past_key", "past_value", "last", "bias")
 EXPERTS_INPUTS = (
@@ -64,9 +64,10 @@ class Metadata:
         if version is None:
             raise MobeError(f"{path} was not made by mobe-export: it has no {_VERSION_KEY}.")
         if version != str(FORMAT_VERSION):
+            remedy = "Export it again" if version == "1" else "Upgrade mobe-export"
             raise MobeError(
                 f"{path} has format version {version}, and this release reads version "
-                f"{FORMAT_VERSION}. Upgrade mobe-export."
+                f"{FORMAT_VERSION}. {remedy}."
             )
         try:
             return cls(

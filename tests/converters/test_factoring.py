@@ -2,8 +2,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 from torch.nn import functional
 
 from mobe_converters.factoring.factors import FactorShape
@@ -15,9 +13,8 @@ from mobe_converters.factoring.metric import (
     measure_metrics,
     uniform_metric,
 )
-from mobe_converters.factoring.plan import TOLERANCE, Budget
 from mobe_converters.geometry import PROJECTIONS, Geometry
-from mobe_runtime import MobeError
+from mobe_converters.planning.prices import expert_prices
 
 CPU = torch.device("cpu")
 NARROW, WIDE = Geometry(8, 2, hidden=48, width=16), Geometry(8, 2, hidden=16, width=48)
@@ -56,7 +53,7 @@ def random_layer(geometry, tokens=6000, routed=None):
         return torch.randn(tokens, geometry.hidden) * sizes @ rotation
 
     experts = torch.rand(tokens, routed or geometry.experts).topk(geometry.top_k).indices
-    trace = Trace(uneven(), experts, torch.rand(experts.shape), uneven())
+    trace = Trace(uneven(), experts, torch.rand(experts.shape), uneven(), torch.zeros(tokens))
     return trace, {name: torch.randn(geometry.shape(name)) for name in PROJECTIONS}
 
 
@@ -138,10 +135,10 @@ def test_coefficients_take_no_rounding_from_a_bf16_fit():
 def test_a_price_counts_text_that_the_rough_fit_has_not_seen():
     trace, matrices = random_layer(NARROW, tokens=1000)
     trace.hidden[:, 8:] = 0  # few enough directions for one basis to hold
-    familiar = ExpertLayer(NARROW, matrices, trace, torch.float32).prices(SHAPE.rank)
+    familiar = expert_prices(ExpertLayer(NARROW, matrices, trace, torch.float32), SHAPE.rank)
     trace.hidden[600:] = trace.hidden[600:].roll(8, 1)
-    novel = ExpertLayer(NARROW, matrices, trace, torch.float32).prices(SHAPE.rank)
-    assert novel["up"] > 10 * familiar["up"]
+    novel = expert_prices(ExpertLayer(NARROW, matrices, trace, torch.float32), SHAPE.rank)
+    assert novel["up"].factoring > 10 * familiar["up"].factoring
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -179,45 +176,3 @@ def test_all_zero_matrices_and_gradients_give_zeros():
     matrices["up"].zero_()
     metric = measure_metrics(trace, matrices, ["up"], torch.float32)["up"]
     assert not fit(matrices["up"], metric, steps=3).factors.rebuild().any()
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(
-    geometry=st.builds(
-        Geometry, st.integers(4, 64), st.just(2), st.integers(16, 1500), st.integers(16, 1500)
-    ),
-    layers=st.integers(1, 8),
-    reduction=st.floats(0.001, 0.45),
-    random=st.randoms(use_true_random=False),
-)
-def test_a_plan_meets_the_reduction_and_spares_costly_matrices(geometry, layers, reduction, random):
-    losses = {
-        (layer + 1, name): random.uniform(0.01, 9)
-        for layer in range(layers)
-        for name in PROJECTIONS
-    }
-    parameters = int(1.1 * len(losses) * geometry.parameters)
-    try:
-        plan = Budget(geometry, len(losses), parameters, reduction).plan(losses)
-    except MobeError:
-        assume(False)
-    savings = {key: plan[key].saving(geometry) if key in plan else 0 for key in losses}
-    assert sum(savings.values()) / parameters == pytest.approx(reduction, abs=TOLERANCE)
-    assert all(savings[key] > 0 for key in plan)
-    whole = [losses[key] for key in losses if key not in plan]
-    assert all(losses[key] <= loss for key in plan for loss in whole)
-
-
-def test_the_first_layer_stays_whole_unless_it_is_far_the_cheapest():
-    def factored(first_price):
-        prices = {(0, "up"): first_price, (1, "up"): 1.0}
-        return list(Budget(NARROW, 2, 2 * NARROW.parameters, 0.15).plan(prices))
-
-    assert factored(0.5) == [(1, "up")] and factored(0.1) == [(0, "up")]
-
-
-def test_too_large_a_reduction_is_told_what_the_model_allows():
-    granite = Geometry(32, 8, hidden=1024, width=512)
-    # One basis leaves 17/32 of each of the 72 matrices.
-    with pytest.raises(MobeError, match=r"--reduction 0\.5 .* 0\.424"):
-        Budget(granite, 72, 1_334_628_352, 0.5)

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 from mobe_converters.files import exclusive
-from mobe_converters.onnx_export import packing
+from mobe_converters.onnx_export import graph
 from mobe_export.cli import main
 from tests import tiny
 
@@ -117,6 +117,9 @@ def test_a_damaged_source(cause, source, tmp_path):
         ("--reduction", "25"),
         ("--reduction", "nan"),
         ("--reduction", "0.8"),
+        ("--max-size", "10kB"),
+        ("--max-size", "900"),
+        ("--max-size", "1GB", "--precision", "int8"),
         ("--seed", "-1"),
         ("--device", "abacus"),
         ("--device", "cuda:99"),
@@ -213,9 +216,9 @@ def test_a_disk_that_fills_on_the_way(command, granite, compressed, tmp_path):
 
 
 def test_an_export_that_fails_its_own_check_is_not_published(granite, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "ZERO_POINT", 120)
+    monkeypatch.setattr(graph, "ZERO_POINT", 140)
     assert "logits differ" in refusal("export", "--in", granite, "--out", tmp_path / "model.onnx")
-    assert not any(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx.mobe-work"]
 
 
 def test_no_code_from_a_checkpoint_runs(source, tmp_path):

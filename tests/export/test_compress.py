@@ -13,25 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import mobe_export
 from tests import tiny
+from tests.progress import Killed, Recorder
 
 pytestmark = pytest.mark.usefixtures("few_tokens")
-
-
-class Killed(BaseException):
-    pass
-
-
-class Recorder(mobe_export.Progress):
-    def __init__(self, stop_in=None):
-        self.resumed, self.notes, self.stop_in = {}, [], stop_in
-
-    def start(self, stage, total, done=0):
-        self.resumed[stage] = done
-        if stage == self.stop_in:
-            raise Killed
-
-    def note(self, message):
-        self.notes.append(message)
 
 
 def contents(folder):
@@ -193,15 +177,16 @@ def test_old_work_is_reused_only_if_nothing_changed(change, source, tmp_path):
 
 def test_convert_keeps_its_fit_when_the_export_is_stopped(granite, tmp_path):
     out, options = tmp_path / "model.onnx", {"effort": "fast", "keep_checkpoint": tmp_path / "kept"}
+    options["precision"] = "int8"
     with pytest.raises(Killed):
         mobe_export.convert(granite, out, progress=Recorder("Checking"), **options)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx.mobe-work"]
 
     progress = Recorder()
     mobe_export.convert(granite, out, progress=progress, **options)
-    assert "Fitting" not in progress.resumed
+    assert progress.resumed["Fitting"] and not any("Layer" in note for note in progress.notes)
     assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", "model.onnx.data", "kept"}
-    mobe_export.export(tmp_path / "kept", tmp_path / "again.onnx")
+    mobe_export.export(tmp_path / "kept", tmp_path / "again.onnx", precision="int8")
     assert (tmp_path / "again.onnx.data").read_bytes() == (
         tmp_path / "model.onnx.data"
     ).read_bytes()

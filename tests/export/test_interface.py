@@ -44,8 +44,9 @@ def test_convert_reports_true_sizes_and_the_kl_that_transformers_gives(
     assert report["quality"]["top1"] == pytest.approx(float(agreement), abs=0.002)
 
 
+@pytest.mark.usefixtures("few_tokens")
 def test_a_folder_wins_over_a_short_name(source, tmp_path, monkeypatch):
     source.rename(tmp_path / "deepseek-v3")
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(main, ["export", "--in", "deepseek-v3", "--out", "model.onnx"])
-    assert result.exit_code == 0 and "at int8" in result.stdout
+    assert result.exit_code == 0 and "at int4" in result.stdout

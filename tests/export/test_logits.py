@@ -49,7 +49,10 @@ def test_real_granite_cut_to_two_layers(short_text, tmp_path):
         reference = tiny.reference(folder)
         for library in (True, False):
             assert_matches(open_session(tmp_path / name, library), reference)
-    assert mobe_export.export(tmp_path / "mobe", tmp_path / "int8.onnx").parity.kl < 0.01
+    assert (
+        mobe_export.export(tmp_path / "mobe", tmp_path / "int8.onnx", precision="int8").parity.kl
+        < 0.01
+    )
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
@@ -71,7 +74,7 @@ def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path):
 
 @pytest.mark.parametrize("library", [True, False])
 def test_int8_stays_near_the_checkpoint(library, compressed, tmp_path):
-    mobe_export.export(compressed, tmp_path / "model.onnx")
+    mobe_export.export(compressed, tmp_path / "model.onnx", precision="int8")
     mobe_export.expand(compressed, tmp_path / "plain")
     ids = np.random.default_rng(0).integers(1, 261, (2, 60))
     session = open_session(tmp_path / "model.onnx", library)
@@ -91,7 +94,7 @@ def test_the_graph_has_one_experts_node_a_layer_and_one_copy_of_a_tied_embedding
 
 
 def test_without_the_library_no_expert_is_folded_into_a_constant(compressed, tmp_path):
-    mobe_export.export(compressed, tmp_path / "model.onnx")
+    mobe_export.export(compressed, tmp_path / "model.onnx", calibration="none")
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "folded.onnx")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

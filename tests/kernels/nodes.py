@@ -9,12 +9,13 @@ from mobe_converters.factoring.factors import Factors
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
+from mobe_converters.onnx_export.packing import pack, pack_projection
 
 
-def _build(folder, precision, inputs, add_node):
+def _build(folder, inputs, add_node):
     """With the weights inline, so that a test can edit them."""
     with (folder / "node.data").open("wb") as data:
-        graph = ModelGraph(data, precision)
+        graph = ModelGraph(data)
         model = ir.to_proto(graph.model(inputs, [add_node(graph)], {}))
     onnx.load_external_data_for_model(model, str(folder))
     return model
@@ -24,18 +25,22 @@ def _input(name, dtype=ir.DataType.FLOAT):
     return typed(name, dtype, [None, None, None])
 
 
-def linear_model(folder, weight, precision):
-    hidden = _input("hidden")
+def linear_model(folder, weight, precision=None, packed=None):
+    hidden, packed = _input("hidden"), packed or pack(weight, precision)
 
     def add_node(graph):
-        return graph.linear(hidden, graph.matrix("matrix", weight), len(weight))
+        return graph.linear(hidden, graph.matrix("matrix", packed), len(weight))
 
-    return _build(folder, precision, [hidden], add_node)
+    return _build(folder, [hidden], add_node)
 
 
 def experts_model(folder, stored, geometry, precision):
     inputs = [_input("hidden"), _input("experts", ir.DataType.INT64), _input("routing")]
-    return _build(folder, precision, inputs, lambda g: g.experts("moe", inputs, stored, geometry))
+    packed = {
+        name: pack_projection(stored[name], geometry.pool_first(name), precision)
+        for name in PROJECTIONS
+    }
+    return _build(folder, inputs, lambda graph: graph.experts("moe", inputs, packed, geometry))
 
 
 def random_experts(geometry, factored, block=32, rank_blocks=2, pool_blocks=5):

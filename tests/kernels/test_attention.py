@@ -21,7 +21,7 @@ def attention_session(heads, cached_heads, window=-1, **options):
         typed(name, ir.DataType.INT32 if name == "last" else ir.DataType.FLOAT, [None] * rank)
         for name, rank in zip(ATTENTION_INPUTS, (3, 3, 3, 4, 4, 1, 2), strict=True)
     ]
-    graph = ModelGraph(io.BytesIO(), "fp32")
+    graph = ModelGraph(io.BytesIO())
     outputs = graph.attention(
         inputs, num_heads=heads, kv_num_heads=cached_heads, local_window_size=window, scale=SCALE
     )

@@ -14,7 +14,7 @@ GEOMETRY = Geometry(experts=6, top_k=2, hidden=100, width=70)
 
 @pytest.fixture
 def model(tmp_path):
-    return experts_model(tmp_path, random_experts(GEOMETRY, PROJECTIONS), GEOMETRY, "int8")
+    return experts_model(tmp_path, random_experts(GEOMETRY, PROJECTIONS), GEOMETRY, "int4")
 
 
 def assert_refused(model, cause, **changes):
@@ -26,9 +26,9 @@ def edited(model, name, change):
     copy = type(model).FromString(model.SerializeToString())
     stored = copy.graph.node[0].input[EXPERTS_INPUTS.index(name)]
     tensor = next(tensor for tensor in copy.graph.initializer if tensor.name == stored)
-    tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor)), stored))
-    for info in [info for info in copy.graph.value_info if info.name == stored]:
-        copy.graph.value_info.remove(info)
+    changed = numpy_helper.from_array(change(numpy_helper.to_array(tensor)), "changed")
+    copy.graph.initializer.append(changed)
+    copy.graph.node[0].input[EXPERTS_INPUTS.index(name)] = changed.name
     return copy
 
 
@@ -46,6 +46,12 @@ def test_any_weight_cut_along_any_axis_or_retyped(model, name):
 def test_any_missing_weight(model, name):
     model.graph.node[0].input[EXPERTS_INPUTS.index(name)] = ""
     assert_refused(model, name.split("_")[0])
+
+
+@pytest.mark.parametrize("bits", [1, 7, 9])
+def test_a_width_that_has_no_kernel(model, bits):
+    damaged = edited(model, "up_weight", lambda array: array.take(range(bits), 3, mode="wrap"))
+    assert_refused(damaged, f"up_weight has {bits} bits")
 
 
 @pytest.mark.parametrize("block", [-1, 5, 2**31 - 1])

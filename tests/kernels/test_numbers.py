@@ -1,3 +1,4 @@
+import functools
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ import torch
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
+from mobe_converters.onnx_export.packing import pack, pack_rounded
+from mobe_converters.quantising.grid import WIDTHS, Rounded, grid
 from mobe_runtime import MobeError
 from tests.kernels.nodes import (
     experts_model,
@@ -64,21 +67,35 @@ def test_function_body_equals_the_reference(precision, tmp_path):
     check_random_layers(tmp_path, precision, library=False)
 
 
-@every_precision
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("library", [True, False])
 def test_linear_is_exact_on_values_that_need_no_rounding(
     instruction_set, precision, library, tmp_path
 ):
-    # Full-range levels, which would saturate a careless byte product.
     weight = torch.randint(-127, 128, (45, 168)).float()
-    weight[:, ::32], weight[0], weight[1] = 127, 127, -127
-    weight[:, 64:128] /= 4  # another scale for the second group
     model = linear_model(tmp_path, weight, precision)
     for tokens in TOKEN_COUNTS:
         hidden = torch.randint(-127, 128, (2, tokens, 168)).float()
-        hidden[..., ::32], hidden[0, 0] = -127, 127
         actual = run(model, {"hidden": hidden.numpy()}, library=library)
         assert relative_error(actual, (hidden.double() @ weight.double().T).numpy()) < 1e-6
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("library", [True, False])
+def test_every_code_of_every_width_is_read_exactly(instruction_set, bits, library, tmp_path):
+    # Full-range levels, which would saturate a careless byte product.
+    codes = torch.randint(2**bits, (64, 320), dtype=torch.uint8)
+    codes[0], codes[1] = 0, 2**bits - 1
+    scale = torch.rand(64, 2).half()
+    weight = grid(bits).levels[codes.long()] * scale.repeat_interleave(256, 1)[:, :320]
+    model = linear_model(tmp_path, weight[:45], packed=pack_rounded(Rounded(codes, scale, bits)))
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5
+    hadamard = torch.block_diag(*[functools.reduce(torch.kron, [pair] * 5)] * 10)
+    for tokens in TOKEN_COUNTS:
+        turned = torch.randint(-127, 128, (2, tokens, 320)).float()
+        turned[..., ::32], turned[0, 0] = -127, 127
+        actual = run(model, {"hidden": (turned @ hadamard).numpy()}, library=library)
+        assert relative_error(actual, (turned.double() @ weight[:45].double().T).numpy()) < 1e-5
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
@@ -158,8 +175,8 @@ def test_weights_beyond_four_gigabytes_of_external_data(tmp_path):
     weight, hidden = torch.randn(40, 64), torch.randn(1, 3, 64)
     with (tmp_path / "model.onnx.data").open("wb") as data:
         data.seek(5 * 2**30 + 1)  # a hole, which takes no disk
-        graph, given = ModelGraph(data, "fp32"), typed("hidden", ir.DataType.FLOAT, [1, 3, 64])
-        output = graph.linear(given, graph.matrix("matrix", weight), len(weight))
+        graph, given = ModelGraph(data), typed("hidden", ir.DataType.FLOAT, [1, 3, 64])
+        output = graph.linear(given, graph.matrix("matrix", pack(weight, "fp32")), len(weight))
     ir.save(graph.model([given], [output], {}), tmp_path / "model.onnx")
     actual = open_session(tmp_path / "model.onnx").run(None, {"hidden": hidden.numpy()})[0]
     assert relative_error(actual, (hidden @ weight.T).numpy()) < TOLERANCE["fp32"]

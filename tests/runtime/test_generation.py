@@ -112,7 +112,7 @@ def test_samples_follow_the_distribution_that_transformers_would_use(options):
 def test_the_models_own_sampling_and_stop_tokens_travel_with_it(source, tmp_path):
     settings = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [4, 5]}
     (source / "generation_config.json").write_text(json.dumps(settings))
-    mobe_export.export(source, tmp_path / "model.onnx")
+    mobe_export.export(source, tmp_path / "model.onnx", precision="int8")
     shutil.rmtree(source)
     metadata = mobe_runtime.load(tmp_path / "model.onnx").decoder.metadata
     assert metadata.stop_tokens == [4, 5, 0]

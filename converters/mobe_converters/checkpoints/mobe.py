@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from mobe_converters.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, layer_prefix
 from mobe_converters.checkpoints.store import write_index
@@ -122,15 +123,30 @@ class MobeWriter:
             else:
                 tensors[f"{name}.weight"] = self._source.dense_experts(layer, projection)
         if pools:
-            write_tensors(self._folder / f"bases-{layer:05d}.safetensors", pools)
+            write_tensors(self._bases(layer), pools)
         write_tensors(self._folder / self._source.shard_name(layer), tensors)
 
-    def finish(self, plan: Mapping[tuple[int, str], FactorShape], record: dict[str, Any]) -> None:
+    def _bases(self, layer: int) -> Path:
+        return self._folder / f"bases-{layer:05d}.safetensors"
+
+    def factored(self, layer: int) -> dict[str, Factors]:
+        """As `write_layer` was given it."""
+        pools = load_file(self._bases(layer)) if self._bases(layer).exists() else {}
+        tensors = load_file(self._folder / self._source.shard_name(layer)) if pools else {}
+        names = {projection: matrix_name(layer, projection) for projection in PROJECTIONS}
+        return {
+            projection: Factors(
+                tensors[f"{name}.coefficients"], pools[_pool_name(name)], tensors[f"{name}.index"]
+            )
+            for projection, name in names.items()
+            if _pool_name(name) in pools
+        }
+
+    def finish(self, shapes: Mapping[str, FactorShape], record: dict[str, Any]) -> None:
         source = self._source
         write_tensors(self._folder / source.shard_name(None), source.published_tensors(None))
         write_index(self._folder)
         source.copy_companions(self._folder)
-        shapes = {matrix_name(*matrix): plan[matrix] for matrix in sorted(plan)}
         config = {
             "model_type": MODEL_TYPE,
             "format_version": FORMAT_VERSION,

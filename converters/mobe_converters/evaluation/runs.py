@@ -44,7 +44,7 @@ class CheckpointRun:
             with model.watching_experts(layer) as calls:
                 self._states = model.advance(layer, self._states)
             if calls:
-                self.routing[layer] = torch.cat([call.experts.cpu() for call in calls])
+                self.routing[layer] = torch.cat([call.inputs[1].cpu() for call in calls])
             progress.advance()
 
     def logits(self) -> Iterator[torch.Tensor]:

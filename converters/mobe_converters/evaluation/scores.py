@@ -8,7 +8,8 @@ from mobe_converters.reports import Agreement, RoutingShift
 from mobe_runtime.errors import MobeError
 
 # Of `Agreement.logit_error`. Its median is not moved by the odd token whose routing flips.
-_PARITY_LIMITS = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.05}
+_PARITY_LIMITS = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}
+_INTEGER_PARITY_LIMIT = 0.05
 
 
 def agreement(run: Run, reference: Run, windows: torch.Tensor, progress: Progress) -> Agreement:
@@ -49,9 +50,10 @@ def routing_shifts(run: Run, reference: Run, experts: int) -> list[RoutingShift]
 
 
 def require_parity(parity: Agreement, precision: str) -> None:
-    if not parity.logit_error <= _PARITY_LIMITS[precision]:  # true of NaN too
+    limit = _PARITY_LIMITS.get(precision, _INTEGER_PARITY_LIMIT)
+    if not parity.logit_error <= limit:  # true of NaN too
         raise MobeError(
-            f"At --precision {precision} the export's logits differ from the checkpoint's by "
-            f"{parity.logit_error:.2g} of their range, above the limit of "
-            f"{_PARITY_LIMITS[precision]}. Nothing was written."
+            f"At {precision} precision the export's logits differ from the checkpoint's by "
+            f"{parity.logit_error:.2g} of their range, above the limit of {limit}. "
+            "Nothing was written."
         )

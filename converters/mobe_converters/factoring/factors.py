@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+from torch.nn import functional
 
 from mobe_converters.geometry import Geometry
+from mobe_runtime.contract import TILE
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,14 @@ class Factors:
         for own, blocks, matrix in zip(self.coefficients, self.index, result, strict=True):
             torch.mm(own.float(), pool[blocks].flatten(0, 1), out=matrix)
         return result
+
+    def to(self, device: torch.device) -> "Factors":
+        return Factors(*(tensor.to(device) for tensor in vars(self).values()))
+
+    def matrices(self, pool_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The coefficients and the pool as [out, in], with each block padded to a tile."""
+        missing = TILE - self.pool.shape[1]
+        blocks = self.coefficients.unflatten(-1, (self.index.shape[1], -1))
+        own = functional.pad(blocks, (0, missing)).flatten(-2)
+        pool = functional.pad(self.pool, (0, 0, 0, missing)).flatten(0, 1)
+        return (own, pool) if pool_first else (own.mT, pool.mT)

@@ -12,11 +12,10 @@ import torch
 
 from mobe_converters.factoring.factors import Factors, FactorShape
 from mobe_converters.factoring.metric import Metric
+from mobe_converters.factoring.solve import RIDGE, ridge_solve
 
-# Stands for rounding noise. Without it A and B partly cancel, and rounding either costs double.
-_RIDGE = 0.002
 _RATE = 0.4  # a step's size beside the pool's, which starts at unit variance
-_MOMENTUM = 0.75
+_MOMENTUM = (0.65, 0.92)  # at the start, and from halfway
 _DECAY_SHARE = 0.6  # of the steps, at the end
 _START_NOISE = 0.3
 _RESTORING_DAMPING = 0.015
@@ -44,28 +43,26 @@ class Problem:
         self._groups = [slice(start, start + size) for start in range(0, len(matrices), size)]
         target = torch.cat([matrices[group].float() @ metric.colour for group in self._groups])
         self._exact = target if self._along_hidden else target.mT.contiguous()
-        self._target = self._exact.to(self._dtype)
         sides = (metric.neuron, metric.hidden)
         self._short_metric, self._long_metric = sides if self._along_hidden else sides[::-1]
-        self._target_metric = self._target @ self._long_metric
-        self._weighted_target = self._short_metric @ self._target
-        energies = [
-            (self._weighted_target[group] * self._target_metric[group]).float().sum((1, 2))
+        # With G's root inside the target, the steps need no G.
+        shares = metric.scale / metric.scale.mean()
+        self._weighted = torch.empty_like(self._exact, dtype=self._dtype)
+        for group in self._groups:
+            root = torch.linalg.cholesky_ex(self._short_metric[group].float()).L.mT
+            root = (root * shares[group, None, None].sqrt()).to(self._dtype)
+            self._weighted[group] = root @ self._exact[group].to(self._dtype)
+        self._weighted_metric = self._weighted @ self._long_metric
+        energy = sum(
+            float((self._weighted[group] * self._weighted_metric[group]).float().sum())
             for group in self._groups
-        ]
-        self.total = max(float(torch.cat(energies) @ metric.scale), 1e-30)
-        # Normalised, so that no step depends on the size of the model's gradients.
-        self._scale = (metric.scale / self.total).to(self._dtype)[:, None, None]
+        )
+        self.total = max(energy * float(metric.scale.mean()), 1e-30)
 
     def _common_rows(self, rank: int) -> torch.Tensor:
         """The orthonormal directions that matter most to all the experts together."""
-        moment = sum(
-            (
-                (self._target[group] * self._scale[group]).flatten(0, 1).mT
-                @ self._weighted_target[group].flatten(0, 1)
-            ).float()
-            for group in self._groups
-        )
+        stacks = (self._weighted[group].flatten(0, 1) for group in self._groups)
+        moment = sum((stack.mT @ stack).float() for stack in stacks)
         rows: torch.Tensor = torch.linalg.eigh(moment).eigenvectors[:, -rank:].mT
         return rows
 
@@ -74,9 +71,8 @@ class Problem:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The best A for these rows B, and B · C; in the type of `rows`."""
         rows_metric = rows @ self._long_metric[group].to(rows.dtype)
-        factor = _cholesky((rows_metric @ rows.mT).float())
-        solution = torch.cholesky_solve((target[group] @ rows_metric.mT).float().mT, factor)
-        return solution.mT.to(rows.dtype), rows_metric
+        products = target[group].to(rows.dtype) @ rows_metric.mT
+        return ridge_solve(products, rows_metric @ rows.mT), rows_metric
 
     def _loss(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> float:
         residual = torch.baddbmm(self._exact[group].to(own.dtype), own, rows, alpha=-1)
@@ -90,9 +86,9 @@ class Problem:
         whiten = self._metric.whiten.to(self._dtype)
         errors = []
         for group in self._groups:
-            target = self._target[group]
+            target = self._exact[group].to(self._dtype)
             rows = common.expand(len(target), -1, -1).contiguous()
-            error = torch.baddbmm(target, self._solve(rows, self._target, group)[0], rows, beta=-1)
+            error = torch.baddbmm(target, self._solve(rows, self._exact, group)[0], rows, beta=-1)
             errors.append((error if self._along_hidden else error.mT) @ whiten)
         return torch.cat(errors)
 
@@ -100,11 +96,10 @@ class Problem:
         gradient = torch.zeros_like(pool)
         pool = pool.to(self._dtype)
         for group in self._groups:
-            own, rows_metric = self._solve(pool[index[group]].flatten(1, 2), self._target, group)
-            weighted = (self._short_metric[group] @ own) * self._scale[group]
-            residual = torch.baddbmm(self._target_metric[group], own, rows_metric, beta=-1)
-            ridge = _RIDGE * (weighted * own).sum(1)[..., None]
-            parts = (weighted.mT @ residual).addcmul_(ridge, rows_metric)
+            own, rows_metric = self._solve(pool[index[group]].flatten(1, 2), self._weighted, group)
+            residual = torch.baddbmm(self._weighted_metric[group], own, rows_metric, beta=-1)
+            ridge = RIDGE * own.square().sum(1)[..., None]
+            parts = (own.mT @ residual).addcmul_(ridge, rows_metric)
             for blocks, part in zip(index[group], parts, strict=True):
                 gradient[blocks] += part.unflatten(0, (len(blocks), -1))
         return gradient
@@ -118,16 +113,19 @@ class Problem:
         on_step: Callable[[], None] = lambda: None,
     ) -> Fit:
         """The factors come back on the CPU, in `dtype`."""
-        device = self._target.device
-        index = _deal_blocks(len(self._target), shape, generator).to(device)
+        device = self._exact.device
+        index = _deal_blocks(len(self._exact), shape, generator).to(device)
         pool = _starting_pool(self._common_rows(shape.rank), shape, generator)
         momentum = torch.zeros_like(pool)
         bases = shape.pool_blocks // shape.rank_blocks
         for step in range(steps):
             rate = _RATE * min(1, (1 - step / steps) / _DECAY_SHARE)
             gradient = _unit(self._gradient(pool, index))
-            momentum.mul_(_MOMENTUM).add_(gradient)
-            direction = gradient.add_(momentum, alpha=_MOMENTUM)
+            kept = min(
+                _MOMENTUM[1], _MOMENTUM[0] + (_MOMENTUM[1] - _MOMENTUM[0]) * 2 * step / steps
+            )
+            momentum.mul_(kept).add_(gradient)
+            direction = gradient.add_(momentum, alpha=kept)
             for rows, move in zip(
                 pool.tensor_split(bases), direction.tensor_split(bases), strict=True
             ):
@@ -150,9 +148,7 @@ class Problem:
         diagonal = gram.diagonal(dim1=1, dim2=2)
         typical = diagonal.median(1, keepdim=True).values
         diagonal += _RESTORING_DAMPING * (diagonal + typical) + 1e-30
-        return torch.baddbmm(
-            own, lost, torch.cholesky_solve(own, _cholesky(gram)), alpha=self._metric.restoring
-        )
+        return torch.baddbmm(own, ridge_solve(lost, gram), own, alpha=self._metric.restoring)
 
     def _finish(self, pool: torch.Tensor, index: torch.Tensor, dtype: torch.dtype) -> Fit:
         """Leaves the whitened space, and rounds the pool."""
@@ -179,20 +175,6 @@ class Problem:
         return Fit(factors, loss, loss / self.total)
 
 
-def _cholesky(gram: torch.Tensor) -> torch.Tensor:
-    """Raises the diagonals by the ridge, in place."""
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal *= 1 + _RIDGE
-    factor: torch.Tensor
-    factor, failed = torch.linalg.cholesky_ex(gram)
-    for _ in range(16):  # bf16's rounding can outweigh the ridge
-        if not failed.any():
-            break
-        diagonal[failed > 0] *= 1.02
-        factor, failed = torch.linalg.cholesky_ex(gram)
-    return factor
-
-
 def _unit(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.div(torch.linalg.vector_norm(tensor) + 1e-30)
 
@@ -204,8 +186,12 @@ def _orthogonalised(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     always computes in bf16, which is slow on most CPUs.
     """
     result = _unit(matrix).to(dtype)
-    for _ in range(5):
+    for iteration in range(3):
         gram = result @ result.mT
+        if iteration == 0:
+            # A tighter bound on the largest singular value than the norm, which saves two rounds.
+            bound = 1.04 * torch.linalg.vector_norm(gram, dtype=torch.float32) + 1e-30
+            result, gram = result / bound.sqrt(), gram / bound
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         result = torch.addmm(result, polynomial, result, beta=3.4445)
     return _unit(result.float())

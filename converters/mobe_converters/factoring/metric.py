@@ -6,8 +6,8 @@ matrix reads, and of gradients on the side where it writes.
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from mobe_converters.geometry import Geometry
 
+LARGEST_COVARIANCE = 6144  # a side longer than this, such as a vocabulary, goes without one
 _TEMPERING = 0.5  # keeps a few tokens from dominating a covariance
 _TOKEN_CAP = 0.99
 _SCALE_CAP = 0.999
@@ -24,7 +25,7 @@ _HIDDEN_DAMPING = 0.5
 _NEURON_CORRELATION = 0.6
 _NEURON_DAMPING = 0.1
 # A gate's neurons fire in the tail of their input, which shrinks more than the average does.
-_RESTORING = {"gate": 1.6, "up": 1.0, "down": 1.0}
+_RESTORING = {"gate": 1.5, "up": 0.85, "down": 0.75}
 _TINY = 1e-30
 
 
@@ -35,6 +36,7 @@ class Trace(NamedTuple):
     experts: torch.Tensor  # [tokens, top k]
     weights: torch.Tensor  # [tokens, top k]
     gradient: torch.Tensor  # [tokens, hidden], at the block's output
+    effect: torch.Tensor  # [tokens], that gradient times the output
 
     def part(self, tokens: slice) -> "Trace":
         return Trace(*(field[tokens] for field in self))
@@ -50,6 +52,13 @@ class Metric:
     neuron: torch.Tensor  # [experts, width, width]
     scale: torch.Tensor  # [experts]
     restoring: float  # how much of a fit's shrinkage to give back
+
+    def of_experts(self, experts: slice) -> "Metric":
+        hidden, neuron, scale = (each[experts] for each in (self.hidden, self.neuron, self.scale))
+        return replace(self, hidden=hidden, neuron=neuron, scale=scale)
+
+    def coloured_hidden(self) -> torch.Tensor:
+        return self.colour @ self.hidden.float() @ self.colour
 
 
 def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Metric:
@@ -110,11 +119,17 @@ class _HiddenSide:
         roots = (values.clamp(min=0) + damping).sqrt()
         self.colour = (axes * roots) @ axes.mT
         self.whiten = (axes / roots) @ axes.mT
-        self._whitened = vectors.to(dtype) @ self.whiten.to(dtype)
+        self._vectors, self._dtype = vectors, dtype
+
+    @cached_property
+    def _whitened(self) -> torch.Tensor:
+        return torch.mm(self._vectors.to(self._dtype), self.whiten.to(self._dtype))
 
     def covariance(self, tokens: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
         own = _OWN_HIDDEN_SHARE * _trust(len(tokens), len(self.colour))
-        result = _covariance(self._whitened[tokens], self.energy[tokens], own * _shares(importance))
+        result = _covariance(
+            self._whitened.index_select(0, tokens), self.energy[tokens], own * _shares(importance)
+        )
         result.diagonal().add_(1 - own)
         return result
 
@@ -152,8 +167,8 @@ def _routed(
     for expert in range(len(matrices["gate"])):
         tokens, slots = torch.where(trace.experts == expert)
         vectors = _neuron_vectors(
-            trace.hidden[tokens].to(dtype),
-            trace.gradient[tokens].to(dtype),
+            trace.hidden.index_select(0, tokens).to(dtype),
+            trace.gradient.index_select(0, tokens).to(dtype),
             {name: stack[expert].to(dtype) for name, stack in matrices.items()},
         )
         yield tokens, trace.weights[tokens, slots], vectors
@@ -172,10 +187,12 @@ def first_order_costs(
             side = trace.gradient if name == "down" else trace.hidden
             change = side[tokens].to(dtype) @ error[expert].to(dtype).mT
             effects[name][tokens] += routing * (change.float() * vectors[name]).sum(1)
-    return {
-        name: float(_capped(effect.square(), _SCALE_CAP).mean() / 2)
-        for name, effect in effects.items()
-    }
+    return {name: effect_cost(effect) for name, effect in effects.items()}
+
+
+def effect_cost(effects: torch.Tensor) -> float:
+    """KL a token, from each token's change times its gradient."""
+    return float(_capped(effects.square(), _SCALE_CAP).mean() / 2)
 
 
 def measure_metrics(
@@ -221,3 +238,25 @@ def measure_metrics(
         for name in names
         if name in projections
     }
+
+
+class LinearMetric(NamedTuple):
+    """The same for a matrix that every token meets, as a stack of one."""
+
+    inputs: torch.Tensor
+    scale: torch.Tensor
+    outputs: torch.Tensor | None = None
+
+
+def measure_linear_metric(
+    inputs: torch.Tensor, gradients: torch.Tensor | None, dtype: torch.dtype
+) -> LinearMetric:
+    """With no `gradients`, each input is already scaled by the size of its own."""
+    energy = None if gradients is None else _energy(gradients)
+    importance = _energy(inputs) * (1 if energy is None else energy)
+    colour = _HiddenSide(inputs, importance, dtype).colour
+    scale = _capped(importance, _SCALE_CAP).mean()[None] / 2
+    if gradients is None or energy is None or gradients.shape[1] > LARGEST_COVARIANCE:
+        return LinearMetric((colour @ colour)[None], scale)
+    outputs = _neuron_covariance(gradients.to(dtype), energy, importance)
+    return LinearMetric((colour @ colour)[None], scale, outputs[None])

@@ -8,11 +8,13 @@ import onnx_ir as ir
 import torch
 
 from mobe_converters.checkpoints.checkpoint import CONFIG_FILE, EMBEDDING, Checkpoint, layer_prefix
+from mobe_converters.checkpoints.linears import Linear, attention_linears, dense_linears
 from mobe_converters.files import writing
 from mobe_converters.geometry import PROJECTIONS
-from mobe_converters.onnx_export.functions import FLOAT, look_up_rows
+from mobe_converters.onnx_export.functions import FLOAT, Matrix, look_up_rows
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
+from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.progress import Progress
 from mobe_runtime import contract
 from mobe_runtime.contract import Metadata
@@ -46,18 +48,18 @@ def require_exportable(checkpoint: Checkpoint) -> None:
 
 
 def write_decoder(
-    checkpoint: Checkpoint, path: Path, precision: str, metadata: Metadata, progress: Progress
+    checkpoint: Checkpoint, path: Path, packer: Packer, metadata: Metadata, progress: Progress
 ) -> None:
     data_path = contract.data_path(path)
     with writing(data_path), data_path.open("wb") as data:
-        model = _DecoderBuilder(checkpoint, ModelGraph(data, precision)).build(metadata, progress)
+        model = _DecoderBuilder(checkpoint, packer, ModelGraph(data)).build(metadata, progress)
     with writing(path):
         path.write_bytes(ir.to_proto(model).SerializeToString())
 
 
 class _DecoderBuilder:
-    def __init__(self, checkpoint: Checkpoint, graph: ModelGraph) -> None:
-        self._checkpoint, self._graph = checkpoint, graph
+    def __init__(self, checkpoint: Checkpoint, packer: Packer, graph: ModelGraph) -> None:
+        self._checkpoint, self._packer, self._graph = checkpoint, packer, graph
         self._config, self._decoder = checkpoint.config, checkpoint.decoder
         self._head_size = _head_size(checkpoint)
         self._ids = typed(contract.INPUT_IDS, _INT64, ["batch", "length"])
@@ -74,7 +76,7 @@ class _DecoderBuilder:
     def build(self, metadata: Metadata, progress: Progress) -> ir.Model:
         checkpoint, graph = self._checkpoint, self._graph
         progress.start("Exporting", len(checkpoint.layers))
-        head = graph.matrix("model.embed_tokens", checkpoint.tensor(EMBEDDING))
+        head = self._matrix(None, Linear.holding(EMBEDDING))
         hidden = look_up_rows(graph, head, self._ids, self._config.hidden_size)
         hidden = graph.op("Mul", hidden, float(self._decoder.embedding_scale))
         for layer in checkpoint.layers:
@@ -90,7 +92,7 @@ class _DecoderBuilder:
             progress.advance()
         graph.scope = ""
         if checkpoint.head_name != EMBEDDING:
-            head = graph.matrix("lm_head", checkpoint.tensor(checkpoint.head_name))
+            head = self._matrix(None, Linear.holding(checkpoint.head_name))
         normed = self._norm(hidden, "model.norm", self._decoder.logit_scale)
         logits = graph.linear(normed, head, self._config.vocab_size)
         logits.name = contract.LOGITS
@@ -121,18 +123,19 @@ class _DecoderBuilder:
         epsilon = float(self._config.rms_norm_eps)
         return self._graph.op("RMSNormalization", hidden, weight, epsilon=epsilon)
 
-    def _linears(self, hidden: ir.Value, parent: str, names: Sequence[str]) -> Sequence[ir.Value]:
+    def _matrix(self, layer: int | None, linear: Linear) -> Matrix:
+        return self._graph.matrix(linear.name, self._packer.linear(layer, linear))
+
+    def _linears(self, hidden: ir.Value, layer: int, linear: Linear) -> Sequence[ir.Value]:
         """Several modules' outputs, from one product."""
-        graph, joined = self._graph, f"{parent}.{'_'.join(names)}"
-        weights = [self._tensor(f"{parent}.{name}.weight") for name in names]
-        sizes = [len(weight) for weight in weights]
-        output = graph.linear(hidden, graph.matrix(joined, torch.cat(weights)), sum(sizes))
-        if f"{parent}.{names[0]}.bias" in self._checkpoint.shapes:
-            bias = torch.cat([self._tensor(f"{parent}.{name}.bias") for name in names])
-            output = graph.op("Add", output, graph.weight(f"{joined}.bias", bias))
-        if len(names) == 1:
+        graph, sizes = self._graph, linear.sizes(self._checkpoint)
+        output = graph.linear(hidden, self._matrix(layer, linear), sum(sizes))
+        if f"{linear.modules[0]}.bias" in self._checkpoint.shapes:
+            bias = torch.cat([self._tensor(f"{module}.bias") for module in linear.modules])
+            output = graph.op("Add", output, graph.weight(f"{linear.name}.bias", bias))
+        if len(sizes) == 1:
             return [output]
-        return graph.many(len(names), "Split", output, sizes, axis=-1)
+        return graph.many(len(sizes), "Split", output, sizes, axis=-1)
 
     def _to_residual(self, values: ir.Value) -> ir.Value:
         """Not folded into the weights: in their own 16-bit type they then stay exact."""
@@ -150,7 +153,8 @@ class _DecoderBuilder:
     def _attention(self, hidden: ir.Value, layer: int) -> ir.Value:
         module = f"{layer_prefix(layer)}.self_attn"
         heads, cached_heads = self._config.num_attention_heads, self._config.num_key_value_heads
-        query, key, value = self._linears(hidden, module, ["q_proj", "k_proj", "v_proj"])
+        reading, writing_back = attention_linears(layer)
+        query, key, value = self._linears(hidden, layer, reading)
         kinds = [f"{layer}.key", f"{layer}.value"]
         shape: list[int | str] = ["batch", cached_heads, "past_length", self._head_size]
         pasts = [typed(contract.PAST + kind, FLOAT, shape) for kind in kinds]
@@ -169,13 +173,13 @@ class _DecoderBuilder:
             present.shape = ir.Shape(["batch", cached_heads, "present_length", self._head_size])
         self._inputs += pasts
         self._presents += presents
-        return self._to_residual(self._linears(attended, module, ["o_proj"])[0])
+        return self._to_residual(self._linears(attended, layer, writing_back)[0])
 
     def _dense(self, hidden: ir.Value, layer: int) -> ir.Value:
-        graph, module = self._graph, self._checkpoint.block(layer)
-        gate, up = self._linears(hidden, module, ["gate_proj", "up_proj"])
+        graph, (gate_and_up, down) = self._graph, dense_linears(self._checkpoint, layer)
+        gate, up = self._linears(hidden, layer, gate_and_up)
         neurons = graph.op("Mul", graph.op("Mul", gate, graph.op("Sigmoid", gate)), up)
-        return self._to_residual(self._linears(neurons, module, ["down_proj"])[0])
+        return self._to_residual(self._linears(neurons, layer, down)[0])
 
     def _moe(self, hidden: ir.Value, layer: int) -> ir.Value:
         checkpoint, graph = self._checkpoint, self._graph
@@ -188,6 +192,6 @@ class _DecoderBuilder:
         if self._decoder.renormalise_routing:
             weights = graph.op("Softmax", weights)
         weights = self._to_residual(weights)
-        stored = {name: checkpoint.experts(layer, name) for name in PROJECTIONS}
+        packed = {name: self._packer.projection(layer, name) for name in PROJECTIONS}
         name = f"{layer_prefix(layer)}.experts"
-        return graph.experts(name, [hidden, chosen, weights], stored, checkpoint.geometry)
+        return graph.experts(name, [hidden, chosen, weights], packed, checkpoint.geometry)

@@ -1,15 +1,15 @@
 """Our operators in standard ones, for ONNX Runtime without the library and for other engines."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
 import onnx_ir as ir
 
 from mobe_converters.onnx_export.nodes import OPSET, Nodes, typed
-from mobe_converters.onnx_export.packing import GROUP_SIZE, ZERO_POINT
-from mobe_converters.options import DTYPES
+from mobe_converters.onnx_export.packing import FIELDS, integer_bits
+from mobe_converters.quantising.grid import GROUP_SIZE, ZERO_POINT, rotation
 from mobe_runtime import contract
 from mobe_runtime.contract import TILE
 
@@ -30,14 +30,53 @@ class Matrix:
 
     weight: ir.Value
     scale: ir.Value | None
+    levels: ir.Value | None
+    encoding: str
 
-    def gather(self, nodes: Nodes, indices: ir.Value, axis: int = 0) -> "Matrix":
-        scale = self.scale and nodes.op("Gather", self.scale, indices, axis=axis)
-        return Matrix(nodes.op("Gather", self.weight, indices, axis=axis), scale)
+    @property
+    def inputs(self) -> list[ir.Value | None]:
+        return [self.weight, self.scale, self.levels]
+
+    def gather(self, nodes: Nodes, indices: ir.Value) -> "Matrix":
+        scale = self.scale and nodes.op("Gather", self.scale, indices)
+        return replace(self, weight=nodes.op("Gather", self.weight, indices), scale=scale)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of one projection. Each set of three has its own function body."""
+
+    form: Form
+    own: str  # encodings
+    pool: str = ""
+
+
+def _unpacked(nodes: Nodes, planes: ir.Value, matrix: Matrix, axis: int) -> ir.Value:
+    """Values from the matrix's planes, which lie along `axis`, counted from the end."""
+    bits = integer_bits(matrix.encoding)
+    if bits and bits < 8:
+        lanes, first, codes = np.arange(8), 0, None
+        for width in FIELDS[bits]:
+            shifts = (lanes // width * width).astype(np.uint8).reshape(-1, *[1] * (-axis - 1))
+            field = nodes.op("Gather", planes, first + lanes % width, axis=axis)
+            field = nodes.op("BitShift", field, shifts, direction="RIGHT")
+            field = nodes.op("BitwiseAnd", field, np.array(2**width - 1, np.uint8))
+            if codes is not None:
+                field = nodes.op("BitShift", field, np.array(first, np.uint8), direction="LEFT")
+                field = nodes.op("BitwiseOr", field, codes)
+            codes, first = field, first + width
+        planes = nodes.op("Gather", matrix.levels, nodes.cast(codes, ir.DataType.INT32))
+    return nodes.cast(planes, FLOAT)
 
 
 def _dequantised(nodes: Nodes, levels: ir.Value, scale: ir.Value) -> ir.Value:
     return nodes.op("Mul", nodes.op("Sub", levels, float(ZERO_POINT)), nodes.cast(scale, FLOAT))
+
+
+def _rotated(nodes: Nodes, values: ir.Value) -> ir.Value:
+    """The last axis is of whole tiles."""
+    blocks = nodes.op("MatMul", nodes.op("Reshape", values, [-1, TILE]), rotation().numpy())
+    return nodes.op("Reshape", blocks, nodes.op("Shape", values))
 
 
 def look_up_rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, columns: int) -> ir.Value:
@@ -57,11 +96,14 @@ def look_up_rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, columns: int) -> i
 
     block, lane = np.indices((blocks, lanes))
     # [batch, length, blocks, 32 / L, L]
-    values = nodes.cast(gather(matrix.weight, block, lane), FLOAT)
+    values = _unpacked(nodes, gather(matrix.weight, block, lane), matrix, axis=-2)
     if matrix.scale is not None:
         scale = gather(matrix.scale, block[:, :1] * TILE // GROUP_SIZE)
         values = _dequantised(nodes, values, nodes.op("Unsqueeze", scale, [-1]))
-    return nodes.op("Slice", nodes.op("Reshape", values, [0, 0, -1]), [0], [columns], [-1])
+    rows = nodes.op("Reshape", values, [0, 0, -1])
+    if matrix.scale is not None:
+        rows = _rotated(nodes, rows)
+    return nodes.op("Slice", rows, [0], [columns], [-1])
 
 
 def _attribute(nodes: Nodes, name: str) -> ir.Value:
@@ -83,7 +125,7 @@ def _product(
     tiles = matrix.weight
     if blocks is not None:
         tiles = nodes.op("Gather", tiles, blocks, axis=1)
-    tiles = nodes.cast(tiles, FLOAT)
+    tiles = _unpacked(nodes, tiles, matrix, axis=-3)
     if matrix.scale is not None:
         if blocks is None:
             blocks = nodes.op("Range", 0, _size(nodes, tiles, 1), 1)
@@ -92,7 +134,11 @@ def _product(
         scale = nodes.op("Gather", matrix.scale, groups, axis=1)
         tiles = _dequantised(nodes, tiles, nodes.op("Unsqueeze", scale, [2, 4]))
     transposed = nodes.op("Flatten", nodes.op("Transpose", tiles, perm=[1, 2, 4, 0, 3]), axis=3)
-    return nodes.op("MatMul", inputs, _first(nodes, transposed, _size(nodes, inputs, -1), 0))
+    missing = nodes.op("Sub", _size(nodes, transposed, 0), _size(nodes, inputs, -1))
+    inputs = nodes.op("Pad", inputs, nodes.op("Mul", missing, [0, 1]), None, [-1])
+    if matrix.scale is not None:
+        inputs = _rotated(nodes, inputs)
+    return nodes.op("MatMul", inputs, transposed)
 
 
 def _function(
@@ -108,19 +154,18 @@ def _function(
     return ir.Function(contract.DOMAIN, name, overload, graph=graph, attributes=declared)
 
 
-def _matrix(inputs: Mapping[str, ir.Value], prefix: str, precision: str) -> Matrix:
-    return Matrix(
-        inputs[f"{prefix}weight"], None if precision in DTYPES else inputs[f"{prefix}scale"]
-    )
+def _matrix(inputs: Mapping[str, ir.Value], prefix: str, encoding: str) -> Matrix:
+    weight, scale, levels = (inputs[prefix + name] for name in contract.MATRIX_INPUTS)
+    return Matrix(weight, scale if integer_bits(encoding) else None, levels, encoding)
 
 
-def linear_function(precision: str) -> ir.Function:
+def linear_function(encoding: str) -> ir.Function:
     nodes = Nodes()
     inputs = {name: ir.Value(name=name) for name in contract.LINEAR_INPUTS}
-    padded = _product(nodes, inputs["hidden"], _matrix(inputs, "", precision))
+    padded = _product(nodes, inputs["hidden"], _matrix(inputs, "", encoding))
     output = _first(nodes, padded, _attribute(nodes, "features"), -1)
     attributes = dict.fromkeys(("features", "group_size"), ir.AttributeType.INT)
-    return _function(contract.LINEAR_OP, precision, inputs, nodes, [output], attributes)
+    return _function(contract.LINEAR_OP, encoding, inputs, nodes, [output], attributes)
 
 
 def attention_function() -> ir.Function:
@@ -145,7 +190,7 @@ def attention_function() -> ir.Function:
     return _function(contract.ATTENTION_OP, "", inputs, nodes, outputs, attributes)
 
 
-def experts_function(precision: str, forms: Sequence[Form]) -> ir.Function:
+def experts_function(layouts: Sequence[Layout]) -> ir.Function:
     """Loops over the routed experts. Were any weight unpacked outside that loop, ONNX Runtime
     would fold it into a constant, and hold every expert in fp32.
     """
@@ -164,20 +209,20 @@ def experts_function(precision: str, forms: Sequence[Form]) -> ir.Function:
     slots = body.op("Transpose", body.op("NonZero", body.op("Equal", chosen, expert)))
     tokens = body.op("Slice", slots, [0], [1], [1])
 
-    def project(values: ir.Value, name: str, form: Form) -> ir.Value:
-        own = _matrix(inputs, f"{name}_", precision).gather(body, expert)
-        if form is Form.WHOLE:
+    def project(values: ir.Value, name: str, layout: Layout) -> ir.Value:
+        own = _matrix(inputs, f"{name}_", layout.own).gather(body, expert)
+        if layout.form is Form.WHOLE:
             return _product(body, values, own)
-        pool = _matrix(inputs, f"{name}_pool_", precision)
+        pool = _matrix(inputs, f"{name}_pool_", layout.pool)
         blocks = body.op("Gather", inputs[f"{name}_index"], expert)
-        if form is Form.POOL_FIRST:
+        if layout.form is Form.POOL_FIRST:
             return _product(body, _product(body, values, pool.gather(body, blocks)), own)
         return _product(body, _product(body, values, own), pool, blocks)
 
     rows = body.op("GatherND", hidden, tokens)
-    gate, up = project(rows, "gate", forms[0]), project(rows, "up", forms[1])
+    gate, up = project(rows, "gate", layouts[0]), project(rows, "up", layouts[1])
     neurons = body.op("Mul", body.op("Mul", gate, body.op("Sigmoid", gate)), up)
-    result = _first(body, project(neurons, "down", forms[2]), _size(body, hidden, 1), 1)
+    result = _first(body, project(neurons, "down", layouts[2]), _size(body, hidden, 1), 1)
     weights = body.op("Unsqueeze", body.op("GatherND", routing, slots), [1])
     added = body.op("ScatterND", total, tokens, body.op("Mul", result, weights), reduction="add")
     outputs = [body.op("Identity", going), added]
@@ -191,9 +236,11 @@ def experts_function(precision: str, forms: Sequence[Form]) -> ir.Function:
         "group_size": ir.AttributeType.INT,
         "activation": ir.AttributeType.STRING,
     }
-    overload = experts_overload(precision, forms)
+    overload = experts_overload(layouts)
     return _function(contract.EXPERTS_OP, overload, inputs, nodes, [output], attributes)
 
 
-def experts_overload(precision: str, forms: Sequence[Form]) -> str:
-    return "_".join([precision, *(form.value for form in forms)])
+def experts_overload(layouts: Sequence[Layout]) -> str:
+    return "_".join(
+        part for each in layouts for part in (each.form.value, each.own, each.pool) if part
+    )

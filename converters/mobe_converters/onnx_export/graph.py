@@ -9,12 +9,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
-from mobe_converters.factoring.factors import Factors
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.functions import (
     FLOAT,
     OPSETS,
     Form,
+    Layout,
     Matrix,
     attention_function,
     experts_function,
@@ -22,25 +22,26 @@ from mobe_converters.onnx_export.functions import (
     linear_function,
 )
 from mobe_converters.onnx_export.nodes import Nodes
-from mobe_converters.onnx_export.packing import GROUP_SIZE, Packed, pack, pack_projection
+from mobe_converters.onnx_export.packing import Packed, PackedProjection, integer_bits
+from mobe_converters.quantising.grid import GROUP_SIZE, ZERO_POINT, grid
 from mobe_runtime import contract
 from mobe_runtime.errors import MobeError
 
 _IR_VERSION = 11
-_ALIGNMENT = 4096  # a page, so that each tensor is mapped and used in place
+ALIGNMENT = 4096  # a page, so that each tensor is mapped and used in place
 
 
 class ModelGraph(Nodes):
-    def __init__(self, data: BinaryIO, precision: str) -> None:
+    def __init__(self, data: BinaryIO) -> None:
         super().__init__()
         self.initializers: list[ir.Value] = []
         self._data = data
-        self._precision = precision
+        self._levels: dict[int, ir.Value] = {}
         self._functions: dict[tuple[str, str], ir.Function] = {}
 
     def weight(self, name: str, tensor: torch.Tensor) -> ir.Value:
         array = TorchTensor(tensor.contiguous()).numpy()
-        self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
+        self._data.write(bytes(-self._data.tell() % ALIGNMENT))
         stored = ir.ExternalTensor(
             Path(self._data.name).name,
             self._data.tell(),
@@ -54,19 +55,24 @@ class ModelGraph(Nodes):
         self.initializers.append(value)
         return value
 
-    def _store(self, name: str, packed: Packed) -> Matrix:
+    def _levels_of(self, bits: int) -> ir.Value:
+        if bits not in self._levels:
+            name, table = f"levels.int{bits}", (grid(bits).levels + ZERO_POINT).byte().numpy()
+            self._levels[bits] = ir.val(name, const_value=ir.tensor(table, name=name))
+            self.initializers.append(self._levels[bits])
+        return self._levels[bits]
+
+    def matrix(self, name: str, packed: Packed) -> Matrix:
         floats = packed.weight if packed.scale is None else packed.scale
-        if any(bound.isinf() for bound in floats.aminmax()):
+        if not all(bound.isfinite() for bound in floats.aminmax()):
             raise MobeError(
-                f"{name} has weights too large for {self._precision}. Use --precision fp32."
+                f"{name} has weights too large for {packed.encoding}. Use --precision fp32."
             )
         weight = self.weight(f"{name}.weight", packed.weight)
-        if packed.scale is None:
-            return Matrix(weight, None)
-        return Matrix(weight, self.weight(f"{name}.scale", packed.scale))
-
-    def matrix(self, name: str, weight: torch.Tensor) -> Matrix:
-        return self._store(name, pack(weight, self._precision))
+        scale = None if packed.scale is None else self.weight(f"{name}.scale", packed.scale)
+        bits = integer_bits(packed.encoding)
+        levels = self._levels_of(bits) if bits and bits < 8 else None
+        return Matrix(weight, scale, levels, packed.encoding)
 
     def _define(self, key: tuple[str, str], body: Callable[[], ir.Function]) -> None:
         """`key` is an operator and its overload. Its body is built at the first use."""
@@ -94,9 +100,9 @@ class ModelGraph(Nodes):
         return output
 
     def linear(self, hidden: ir.Value, matrix: Matrix, features: int) -> ir.Value:
-        key = (contract.LINEAR_OP, self._precision)
-        self._define(key, lambda: linear_function(self._precision))
-        return self._call(*key, [hidden, matrix.weight, matrix.scale], features, features=features)
+        key = (contract.LINEAR_OP, matrix.encoding)
+        self._define(key, lambda: linear_function(matrix.encoding))
+        return self._call(*key, [hidden, *matrix.inputs], features, features=features)
 
     def attention(self, inputs: Sequence[ir.Value], **attributes: Any) -> Sequence[ir.Value]:
         """The attended values, and the present keys and values."""
@@ -111,26 +117,25 @@ class ModelGraph(Nodes):
         self,
         name: str,
         routed: Sequence[ir.Value],
-        stored: Mapping[str, torch.Tensor | Factors],
+        projections: Mapping[str, PackedProjection],
         geometry: Geometry,
     ) -> ir.Value:
         """`routed` is the hidden states, the chosen experts and their weights."""
         inputs: list[ir.Value | None] = list(routed)
-        forms = []
+        layouts = []
         for projection in PROJECTIONS:
-            prefix, pool_first = f"{name}.{projection}", geometry.pool_first(projection)
-            packed = pack_projection(stored[projection], pool_first, self._precision)
-            own = self._store(prefix, packed.own)
-            inputs += [own.weight, own.scale]
+            prefix, packed = f"{name}.{projection}", projections[projection]
+            inputs += self.matrix(prefix, packed.own).inputs
             if packed.pool is None or packed.index is None:
-                inputs += [None, None, None]
-                forms.append(Form.WHOLE)
+                inputs += [None] * (len(contract.MATRIX_INPUTS) + 1)
+                layouts.append(Layout(Form.WHOLE, packed.own.encoding))
             else:
-                pool = self._store(f"{prefix}.pool", packed.pool)
-                inputs += [pool.weight, pool.scale, self.weight(f"{prefix}.index", packed.index)]
-                forms.append(Form.POOL_FIRST if pool_first else Form.POOL_LAST)
-        key = (contract.EXPERTS_OP, experts_overload(self._precision, forms))
-        self._define(key, lambda: experts_function(self._precision, forms))
+                inputs += self.matrix(f"{prefix}.pool", packed.pool).inputs
+                inputs.append(self.weight(f"{prefix}.index", packed.index))
+                form = Form.POOL_FIRST if geometry.pool_first(projection) else Form.POOL_LAST
+                layouts.append(Layout(form, packed.own.encoding, packed.pool.encoding))
+        key = (contract.EXPERTS_OP, experts_overload(layouts))
+        self._define(key, lambda: experts_function(layouts))
         return self._call(*key, inputs, geometry.hidden, width=geometry.width, activation="silu")
 
     def model(

@@ -1,30 +1,35 @@
 """Matrices to the tiled layout that the kernels and the function bodies read.
 
 A matrix [..., rows, columns] is padded with zeros to whole tiles of 32 by 32, and becomes
-[..., row tile, column tile, 32 / L, 32 rows, L], where L values make four bytes. A row's L
+[..., row tile, column tile, bits, 32 rows, L], where L values make four bytes. A row's L
 neighbours are what one lane of a dot-product instruction takes, on x86, Arm and tensor cores.
+Narrow codes share the bytes of those lanes.
 """
 
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
 
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.linears import Linear
+from mobe_converters.checkpoints.mobe import matrix_name
+from mobe_converters.checkpoints.rounded import RoundedCheckpoint, pool_name
 from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.options import DTYPES
+from mobe_converters.quantising.grid import Rounded, padded
+from mobe_converters.quantising.rounding import round_matrices
 from mobe_runtime.contract import TILE
 
-GROUP_SIZE = 64  # columns that share a scale
-ZERO_POINT = 128
-_LARGEST_LEVEL = 127
-_PIECE_ELEMENTS = 2**21  # packed at a time, so that temporaries stay small
+# A code's fields, from its lowest bits. A field of n bits takes n of a tile's planes.
+FIELDS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 
 @dataclass(frozen=True)
 class Packed:
     weight: torch.Tensor
     scale: torch.Tensor | None  # [..., row tile, group, 32 rows] in fp16, for integer weights
+    encoding: str  # a floating-point precision, or int2 to int8
 
 
 @dataclass(frozen=True)
@@ -34,60 +39,67 @@ class PackedProjection:
     index: torch.Tensor | None = None
 
 
-def bytes_per_weight(precision: str) -> float:
-    return float_dtype(precision).itemsize if precision in DTYPES else 1 + 2 / GROUP_SIZE
+def integer_bits(encoding: str) -> int | None:
+    return None if encoding in DTYPES else int(encoding.removeprefix("int"))
 
 
-def _padded(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:
-    """`axis` counts from the end."""
-    missing = -tensor.shape[axis] % multiple
-    return functional.pad(tensor, (0, 0) * (-axis - 1) + (0, missing)) if missing else tensor
+def _tiled(matrix: torch.Tensor) -> torch.Tensor:
+    lane = 4 // matrix.element_size()
+    split: torch.Tensor = matrix.unflatten(-1, (-1, TILE // lane, lane)).unflatten(-4, (-1, TILE))
+    return split.movedim(-4, -2)
 
 
-def _tiled(panels: torch.Tensor) -> torch.Tensor:
-    lane = 4 // panels.element_size()
-    split = panels.reshape(len(panels), TILE, -1, TILE // lane, lane)
-    return split.permute(0, 2, 3, 1, 4).contiguous()
+def pack_rounded(matrix: Rounded) -> Packed:
+    codes, planes = _tiled(matrix.codes), []
+    for width in FIELDS[matrix.bits]:
+        places = (codes & (2**width - 1)).split(width, -3)
+        plane = places[0].clone()
+        for place, part in enumerate(places[1:], 1):
+            plane |= part << place * width
+        planes.append(plane)
+        codes = codes >> width % 8
+    scale = matrix.scale.unflatten(-2, (-1, TILE)).mT
+    return Packed(torch.cat(planes, -3), scale, f"int{matrix.bits}")
 
 
-def _quantise(panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rounds [panels, 32, columns] to the nearest levels."""
-    groups = _padded(panels, -1, GROUP_SIZE).unflatten(-1, (-1, GROUP_SIZE))
-    exact = groups.abs().amax(-1) / _LARGEST_LEVEL
-    scale = exact.half()
-    # Rounded up, so that the largest weight is never clipped where fp16 is coarse.
-    scale = torch.where(scale < exact, scale.nextafter(scale.new_tensor(torch.inf)), scale)
-    levels = (groups / scale.float().clamp(min=1e-30)[..., None]).round_().add_(ZERO_POINT)
-    return levels.to(torch.uint8).flatten(-2)[..., : panels.shape[-1]], scale.mT
-
-
-def pack(matrix: torch.Tensor, precision: str) -> Packed:
-    padded = _padded(_padded(matrix, -1, TILE), -2, TILE)
-    panels = padded.reshape(-1, TILE, padded.shape[-1])
-    weights, scales = [], []
-    for piece in panels.split(max(1, _PIECE_ELEMENTS // panels[0].numel())):
-        if precision in DTYPES:
-            values = piece.to(float_dtype(precision))
-        else:
-            values, scale = _quantise(piece.float())
-            scales.append(scale)
-        weights.append(_tiled(values))
-    leading = (*matrix.shape[:-2], -1)
-    return Packed(
-        torch.cat(weights).unflatten(0, leading),
-        torch.cat(scales).unflatten(0, leading) if scales else None,
-    )
+def pack(matrix: torch.Tensor, encoding: str) -> Packed:
+    """Each weight goes to its nearest value."""
+    if bits := integer_bits(encoding):
+        rounded = round_matrices(matrix.reshape(-1, *matrix.shape[-2:]), bits)
+        return pack_rounded(rounded.single() if matrix.ndim == 2 else rounded)
+    return Packed(_tiled(padded(padded(matrix.to(float_dtype(encoding)), -1), -2)), None, encoding)
 
 
 def pack_projection(
-    stored: torch.Tensor | Factors, pool_first: bool, precision: str
+    stored: torch.Tensor | Factors, pool_first: bool, encoding: str
 ) -> PackedProjection:
-    """Each matrix is turned to [out, in], and each block of the pool fills one tile's side."""
     if isinstance(stored, torch.Tensor):
-        return PackedProjection(pack(stored, precision))
-    blocks = stored.coefficients.unflatten(-1, (stored.index.shape[1], -1))
-    own = _padded(blocks, -1, TILE).flatten(-2)
-    pool = _padded(stored.pool, -2, TILE).flatten(0, 1)
-    if not pool_first:
-        own, pool = own.mT, pool.mT
-    return PackedProjection(pack(own, precision), pack(pool, precision), stored.index)
+        return PackedProjection(pack(stored, encoding))
+    own, pool = stored.matrices(pool_first)
+    return PackedProjection(pack(own, encoding), pack(pool, encoding), stored.index)
+
+
+class Packer:
+    """A checkpoint's matrices: as it has them rounded, or else all at `precision`."""
+
+    def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
+        self._checkpoint, self._precision = checkpoint, precision
+
+    def linear(self, layer: int | None, linear: Linear) -> Packed:
+        if isinstance(self._checkpoint, RoundedCheckpoint):
+            return pack_rounded(self._checkpoint.rounded(layer, linear.name))
+        return pack(linear.weight(self._checkpoint), self._precision)
+
+    def projection(self, layer: int, projection: str) -> PackedProjection:
+        checkpoint, name = self._checkpoint, matrix_name(layer, projection)
+        if not isinstance(checkpoint, RoundedCheckpoint):
+            pool_first = checkpoint.geometry.pool_first(projection)
+            return pack_projection(
+                checkpoint.experts(layer, projection), pool_first, self._precision
+            )
+        exact = checkpoint.exact.experts(layer, projection)
+        own = pack_rounded(checkpoint.rounded(layer, name))
+        if isinstance(exact, torch.Tensor):
+            return PackedProjection(own)
+        pool = pack_rounded(checkpoint.rounded(layer, pool_name(name)))
+        return PackedProjection(own, pool, exact.index)

@@ -11,13 +11,27 @@ namespace {
 
 typedef float Floats __attribute__((vector_size(64)));
 
-struct Int8Kernel {
+struct Table {
+  typedef uint8_t Bytes __attribute__((vector_size(64)));
+  typedef uint16_t Pairs __attribute__((vector_size(64)));
+
+  static Bytes repeat(const uint8_t* levels) {
+    return Bytes(_mm512_broadcast_i32x4(load<__m128i>(levels)));
+  }
+  static Bytes pick(Bytes table, Bytes codes) {
+    return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+  }
+};
+
+template <int Bits>
+struct IntegerKernel {
   static constexpr int kRows = 6;  // 12 integer and 12 float sums, of 32 registers
-  static constexpr int kTileBytes = kTile * kTile;
+  static constexpr int kTileBytes = Unpacker<Bits, Table>::kTileBytes;
 
   template <int Rows>
   static void run(const Panel& panel, const std::byte* const* rows, float* products,
                   const Prefetcher<kTileBytes>& prefetch) {
+    const Unpacker<Bits, Table> unpack(panel);
     __m512 sums[Rows][2] = {};
     for (int64_t step = 0; step < panel.steps; ++step) {
       prefetch(step);
@@ -29,8 +43,9 @@ struct Int8Kernel {
         dots[row][0] = dots[row][1] = _mm512_set1_epi32(block_of(rows[row], block).offset);
       }
 #pragma GCC unroll 8
-      for (int column = 0; column < kTile; column += 4, weights += 4 * kTile) {
-        const __m512i low = _mm512_loadu_si512(weights), high = _mm512_loadu_si512(weights + 64);
+      for (int column = 0; column < kTile; column += 4) {
+        const auto low = __m512i(unpack(weights, column * kTile));
+        const auto high = __m512i(unpack(weights, column * kTile + 64));
 #pragma GCC unroll 8
         for (int row = 0; row < Rows; ++row) {
           const __m512i input =
@@ -59,6 +74,6 @@ struct Int8Kernel {
 
 }  // namespace
 
-constinit const InstructionSet kAvx512 = instruction_set<Floats, 8, Int8Kernel>();
+constinit const InstructionSet kAvx512 = instruction_set<Floats, 8, IntegerKernel>();
 
 }  // namespace mobe::cpu

@@ -7,6 +7,7 @@
 
 #include "attention_loops.h"
 #include "instruction_set.h"
+#include "integers.h"
 #include "scalars.h"
 
 namespace mobe::cpu {
@@ -160,27 +161,22 @@ void copy_blocks(const float* values, int64_t count, std::byte* blocks, size_t s
   }
 }
 
-void quantise_blocks(const float* values, int64_t count, std::byte* blocks, size_t stride) {
-  for (; count > 0; --count, values += kTile, blocks += stride) {
-    // Compared as integers, so that a NaN wins and reaches the scale.
-    int32_t peak = 0;
-#pragma omp simd reduction(max : peak)
-    for (int i = 0; i < kTile; ++i) {
-      const int32_t magnitude = bits<int32_t>(values[i]) & 0x7fffffff;
-      peak = magnitude > peak ? magnitude : peak;
-    }
-    const float largest = bits<float>(peak);
-    const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
-    auto& block = *reinterpret_cast<QuantisedBlock*>(blocks);
-    int32_t sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < kTile; ++i) {
-      const auto level = int8_t(bits<int32_t>(values[i] * inverse + kRounder));
-      block.values[i] = level;
-      sum += level;
-    }
-    block.scale = largest * (1.0f / 127.0f);
-    block.offset = -128 * sum;
+template <template <int> class Kernel>
+void multiply_integers(const Panel& panel, const std::byte* const* rows, int count,
+                       float* products) {
+  switch (panel.bits) {
+    case 2:
+      return multiply<Kernel<2>>(panel, rows, count, products);
+    case 3:
+      return multiply<Kernel<3>>(panel, rows, count, products);
+    case 4:
+      return multiply<Kernel<4>>(panel, rows, count, products);
+    case 5:
+      return multiply<Kernel<5>>(panel, rows, count, products);
+    case 6:
+      return multiply<Kernel<6>>(panel, rows, count, products);
+    default:
+      return multiply<Kernel<8>>(panel, rows, count, products);
   }
 }
 
@@ -199,20 +195,16 @@ void accumulate(const float* products, const int32_t* rows, const float* weights
   }
 }
 
-template <class Vector, int FloatRows, class Integers>
+template <class Vector, int FloatRows, template <int> class Integers>
 constexpr InstructionSet instruction_set() {
   return {{kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp32>>},
           {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp16>>},
           {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Bf16>>},
-          {sizeof(QuantisedBlock), quantise_blocks, multiply<Integers>},
+          {sizeof(QuantisedBlock), quantise_blocks<Vector>, multiply_integers<Integers>},
           activate,
           accumulate,
           attend_tile<Vector, FloatRows>,
           attend_one};
-}
-
-const QuantisedBlock& block_of(const std::byte* row, int64_t block) {
-  return reinterpret_cast<const QuantisedBlock*>(row)[block];
 }
 
 }  // namespace

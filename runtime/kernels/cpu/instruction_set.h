@@ -8,7 +8,8 @@
 
 namespace mobe::cpu {
 
-// 32 activations. A scale for each so few keeps an outlier from flattening the rest of its row.
+// 32 rotated activations. A scale for each so few keeps an outlier from flattening the rest of its
+// row.
 struct QuantisedBlock {
   int8_t values[kTile];
   float scale;
@@ -19,6 +20,8 @@ struct QuantisedBlock {
 struct Panel {
   const std::byte* tiles;
   const uint16_t* scales;
+  const uint8_t* levels;
+  int bits;
   int group_shift;
   int64_t steps;
   const int32_t* tile_order = nullptr;  // null: 0, 1, 2 and so on
@@ -43,7 +46,7 @@ struct Head {
 };
 
 struct InstructionSet {
-  Arithmetic fp32, fp16, bf16, int8;
+  Arithmetic fp32, fp16, bf16, integers;
   // gate = silu(gate) · up, over `count` runs of 32.
   void (*activate)(float* gate, const float* up, int count);
   // sums[rows[i]] += weights[i] · products[i], 32 values each.

@@ -6,9 +6,22 @@ namespace {
 
 typedef float Floats __attribute__((vector_size(16)));
 
-struct Int8Kernel {
+struct Table {
+  typedef uint8_t Bytes __attribute__((vector_size(16)));
+  typedef uint16_t Pairs __attribute__((vector_size(16)));
+
+  static Bytes repeat(const uint8_t* levels) { return load<Bytes>(levels); }
+  static Bytes pick(Bytes table, Bytes codes) {
+    Bytes result;
+    for (int i = 0; i < 16; ++i) result[i] = table[codes[i]];
+    return result;
+  }
+};
+
+template <int Bits>
+struct IntegerKernel {
   static constexpr int kRows = 4;
-  static constexpr int kTileBytes = kTile * kTile;
+  static constexpr int kTileBytes = Unpacker<Bits, Table>::kTileBytes;
   typedef int16_t Shorts __attribute__((vector_size(16)));
   typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
   typedef int32_t Ints __attribute__((vector_size(16)));
@@ -24,6 +37,7 @@ struct Int8Kernel {
   template <int Rows>
   static void run(const Panel& panel, const std::byte* const* rows, float* products,
                   const Prefetcher<kTileBytes>& prefetch) {
+    const Unpacker<Bits, Table> unpack(panel);
     Floats sums[Rows][kTile / 4] = {};
     for (int64_t step = 0; step < panel.steps; ++step) {
       prefetch(step);
@@ -41,7 +55,7 @@ struct Int8Kernel {
         Ints dots[Rows] = {};
         for (int quad = 0; quad < kTile / 4; ++quad) {
           const Bytes levels =
-              split(load<UnsignedShorts>(weights + quad * 128 + part * 16) ^ 0x8080);
+              split(UnsignedShorts(unpack(weights, quad * kPlaneBytes + part * 16)) ^ 0x8080);
 #pragma GCC unroll 4
           for (int row = 0; row < Rows; ++row) {
             // Two products of signed bytes fit in 16 bits, since no input is -128.
@@ -64,6 +78,6 @@ struct Int8Kernel {
 
 }  // namespace
 
-constinit const InstructionSet kPortable = instruction_set<Floats, 2, Int8Kernel>();
+constinit const InstructionSet kPortable = instruction_set<Floats, 2, IntegerKernel>();
 
 }  // namespace mobe::cpu

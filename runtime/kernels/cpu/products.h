@@ -21,7 +21,7 @@ inline const Arithmetic& arithmetic_for(const Matrix& matrix, const Settings& se
   const InstructionSet& set = *settings.instructions;
   if (matrix.type == ElementType::kHalf) return set.fp16;
   if (matrix.type == ElementType::kBfloat) return set.bf16;
-  return matrix.quantised() ? set.int8 : set.fp32;
+  return matrix.quantised() ? set.integers : set.fp32;
 }
 
 inline Panel panel_of(const Matrix& matrix, int64_t expert, int64_t panel) {
@@ -29,6 +29,8 @@ inline Panel panel_of(const Matrix& matrix, int64_t expert, int64_t panel) {
   const int64_t bytes = matrix.blocks * matrix.tile_bytes();
   return {.tiles = matrix.tiles + position * bytes,
           .scales = matrix.quantised() ? matrix.scales + position * matrix.groups * kTile : nullptr,
+          .levels = matrix.levels,
+          .bits = matrix.bits,
           .group_shift = matrix.group_shift,
           .steps = matrix.blocks,
           .next = matrix.tiles + (position + 1) * bytes};

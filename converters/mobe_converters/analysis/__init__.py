@@ -1,0 +1,1 @@
+"""What a model has to spare, and what each budget would cost."""

@@ -1,0 +1,50 @@
+"""One pass over the layers, for the prices of their matrices and their profiles."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mobe_converters.analysis.profiles import profile
+from mobe_converters.calibration.statistics import Statistics
+from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.mobe import matrix_name
+from mobe_converters.files import read_json, write_json
+from mobe_converters.planning.prices import Price, expert_prices, linear_price
+from mobe_converters.progress import Progress
+from mobe_converters.reports import LayerProfile
+
+
+@dataclass(frozen=True)
+class Survey:
+    prices: dict[str, Price]  # by the matrix's name
+    profiles: list[LayerProfile]
+
+
+def _survey_layer(statistics: Statistics, layer: int | None, rank: int | None) -> dict[str, Any]:
+    source, profiles = statistics.source, []
+    prices = {
+        linear.name: linear_price(linear.weight(source), statistics.metric(linear))
+        for linear in linears(source, layer)
+    }
+    if layer is not None and layer in source.moe_layers:
+        experts = statistics.experts(layer)
+        for name, price in expert_prices(experts, rank).items():
+            prices[matrix_name(layer, name)] = price
+        if rank and experts.trace:
+            profiles.append(profile(layer, experts, rank))
+    return asdict(Survey(prices, profiles))
+
+
+def survey(statistics: Statistics, rank: int | None, progress: Progress) -> Survey:
+    """With no `rank`, only rounding is priced. Each layer is a point to resume from."""
+    layers = (None, *statistics.source.layers)
+    paths = {layer: statistics.folder / f"survey-{layer}.json" for layer in layers}
+    waiting = [layer for layer, path in paths.items() if not path.exists()]
+    progress.start("Planning", len(paths), len(paths) - len(waiting))
+    for layer in waiting:
+        write_json(paths[layer], _survey_layer(statistics, layer, rank))
+        progress.advance()
+    parts = [read_json(path) for path in paths.values()]
+    return Survey(
+        {name: Price(**price) for part in parts for name, price in part["prices"].items()},
+        [LayerProfile(**fields) for part in parts for fields in part["profiles"]],
+    )

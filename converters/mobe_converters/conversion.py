@@ -1,0 +1,167 @@
+"""Gather, plan, fit and round. Every layer of each is a point to resume from."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from mobe_converters.analysis.forecast import forecast
+from mobe_converters.analysis.survey import survey
+from mobe_converters.calibration.statistics import Calibration, Statistics
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.rounded import RoundedCheckpoint
+from mobe_converters.checkpoints.sources import open_folder
+from mobe_converters.compress import Compression
+from mobe_converters.devices import deterministic
+from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.options import NO_CALIBRATION, CompressOptions, Storage, size_text
+from mobe_converters.planning.planner import Plan, Planner
+from mobe_converters.planning.prices import fit_loss
+from mobe_converters.progress import Progress
+from mobe_converters.quantise import Quantisation
+from mobe_converters.reports import Analysis, Prediction
+from mobe_runtime.errors import MobeError
+
+_LAYER_STEPS = 40  # a layer's metrics take about as long as so many steps of a fit
+_ROUNDING_STEPS = 50
+_WORTH_SAYING = 0.8  # of the predicted KL
+
+
+@dataclass(frozen=True)
+class Converted:
+    checkpoint: Checkpoint  # to export: the source or a MoBE checkpoint, perhaps rounded
+    folder: Path | None  # of the MoBE checkpoint, if one was written
+    plan: Plan
+    analysis: Analysis | None = None
+
+
+class Conversion:
+    """Making one checks all that can be checked without the weights, and writes nothing."""
+
+    def __init__(
+        self,
+        source: Checkpoint,
+        options: CompressOptions,
+        storage: Storage,
+        device: torch.device,
+        keeps_checkpoint: bool = False,
+        analyses: bool = False,
+    ) -> None:
+        self._factors, self._keeps_checkpoint = options.reduction != 0, keeps_checkpoint
+        self._writes_checkpoint = self._factors or keeps_checkpoint
+        if analyses and options.calibration == NO_CALIBRATION:
+            raise MobeError("--report needs text to predict KL, so --calibration cannot be none.")
+        if (self._writes_checkpoint or analyses) and isinstance(source, MobeCheckpoint):
+            raise MobeError(
+                f"--in {source.folder} is already a MoBE checkpoint. `export` turns it into ONNX."
+            )
+        self._source, self._options, self._storage = source, options, storage
+        planner = Planner(source)
+        self._rank = planner.rank if self._factors or analyses else None
+        self._estimate = self._plan(planner)
+        self._priced, self._analyses = bool(self._rank) or storage.is_narrow, analyses
+        self.calibration = Calibration(source, options, device, needed=self._priced)
+        self.fingerprint = self.calibration.fingerprint(
+            self._rank, storage.is_narrow, storage.max_size
+        )
+
+    def _plan(self, planner: Planner) -> Plan:
+        reduction, storage = self._options.reduction, self._storage
+        if storage.max_size is not None:
+            return planner.within(reduction, storage.max_size)
+        assert reduction is not None and storage.precision is not None
+        return planner.at_precision(reduction, storage.precision)
+
+    @property
+    def output_bytes(self) -> int:
+        return self._estimate.prediction.bytes
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        share = 1 - (self._options.reduction or 0)
+        return int(self._source.weight_bytes * share) if self._writes_checkpoint else 0
+
+    @property
+    def work_bytes(self) -> int:
+        """At most, at the peak. Rounded weights wait at a byte each."""
+        rounded = self._source.parameters if self._storage.is_narrow else 0
+        return self.calibration.disk_bytes + self.checkpoint_bytes + rounded
+
+    def run(self, work: Path, progress: Progress, advise: bool = False) -> Converted:
+        """Resumes from what `work` holds. With `advise`, says what the plan should give."""
+        source, calibration = self._source, self.calibration
+        if not self._priced and not self._writes_checkpoint:
+            return Converted(source, None, self._estimate)
+        with torch.no_grad(), deterministic():
+            statistics, plan, analysis = calibration.gather(work, progress), self._estimate, None
+            if self._priced:
+                found, tokens = survey(statistics, self._rank, progress), calibration.tokens
+                loss = fit_loss(source.geometry, tokens, tokens, calibration.effort.steps)
+                planner = Planner(source, found.prices, loss)
+                plan = self._plan(planner)
+                if advise and tokens:
+                    self._advise(planner, plan.prediction, progress)
+                if self._analyses:
+                    analysis = forecast(source, planner, found, tokens)
+            compression = quantisation = None
+            if self._keeps_checkpoint or (self._factors and plan.shapes):
+                compression = Compression(calibration, plan.shapes, work / "checkpoint")
+            if self._storage.is_narrow:
+                quantisation = Quantisation(statistics, plan.choices, work)
+            _work_through_layers(statistics, compression, quantisation, progress)
+        folder = compression.folder if compression else None
+        checkpoint = open_folder(folder) if folder else source
+        if quantisation:
+            checkpoint = RoundedCheckpoint(checkpoint, work)
+        return Converted(checkpoint, folder, plan, analysis)
+
+    def _advise(self, planner: Planner, planned: Prediction, progress: Progress) -> None:
+        progress.note(
+            f"Plan: {size_text(planned.bytes)} with {planned.reduction:.1%} of the parameters "
+            f"removed; predicted KL {planned.kl:.2g}."
+        )
+        best = planner.within(None if self._rank else 0, planned.bytes).prediction
+        if best.kl < _WORTH_SAYING * planned.kl:
+            progress.note(
+                f"{best.options}, with no --reduction or --precision, should do better in the "
+                f"same bytes: predicted KL {best.kl:.2g}."
+            )
+
+
+def _work_through_layers(
+    statistics: Statistics,
+    compression: Compression | None,
+    quantisation: Quantisation | None,
+    progress: Progress,
+) -> None:
+    """A layer is rounded as soon as it is fitted, while its metrics are at hand."""
+    source = statistics.source
+    fits = {layer: compression.steps(layer) if compression else 0 for layer in source.layers}
+    rest = _LAYER_STEPS + (_ROUNDING_STEPS if quantisation else 0)
+    fitted = {i for i in fits if not compression or compression.writer.has_layer(i)}
+    finished = {i for i in fitted if not quantisation or quantisation.has_layer(i)}
+    progress.start(
+        "Fitting" if any(fits.values()) or not quantisation else "Rounding",
+        sum(fits.values()) + rest * len(fits),
+        sum(fits[layer] for layer in fitted) + rest * len(finished),
+    )
+    if quantisation and not quantisation.has_layer(None):
+        quantisation.write_vocabulary()
+    for layer in source.layers:
+        experts = cache(partial(statistics.experts, layer))
+        if compression and layer not in fitted:
+            compression.write_layer(layer, experts, progress)
+        if quantisation and layer not in finished:
+            projections = PROJECTIONS if layer in source.moe_layers else ()
+            factored = compression.writer.factored(layer) if compression else {}
+            stored = {
+                name: factored.get(name) or source.experts(layer, name) for name in projections
+            }
+            quantisation.write_layer(layer, stored, experts)
+        if layer not in finished:
+            progress.advance(rest)
+        statistics.discard(layer)
+    if compression and not compression.writer.finished:
+        compression.finish()

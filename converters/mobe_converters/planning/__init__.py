@@ -1,0 +1,1 @@
+"""Where to spend parameters and bytes."""

@@ -1,0 +1,163 @@
+"""Options and prices to a plan: how each matrix is stored, and what that should cost."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.devices import float_dtype
+from mobe_converters.factoring.factors import FactorShape
+from mobe_converters.options import DTYPES, MIXED_PRECISION, size_text
+from mobe_converters.planning.allocation import Choice, allocate
+from mobe_converters.planning.prices import Price
+from mobe_converters.planning.reduction import Budget
+from mobe_converters.planning.sizes import Matrix, graph_bytes, matrices, unpacked_bytes
+from mobe_converters.quantising.experts import Widths
+from mobe_converters.quantising.grid import WIDTHS, grid
+from mobe_converters.reports import Prediction
+from mobe_runtime.errors import MobeError
+
+INT4_SPARE_BITS = 0.8  # for each weight, to spend on the matrices where width matters most
+# Layer 0 reads little but token identities, so calibration holds only for the vocabulary that it
+# saw. A rare first token can then fail to make an attention sink, which ruins a text.
+_FIRST_LAYER_RISK = 4.0
+# Gradients miss the choices of experts that an error flips, and early errors meet more routers.
+_FIRST_AND_LAST_LAYER = (1.3, 0.85)
+# Measured on Granite. The first two give KL from prices; the others are what rounding each
+# factor costs, beside rounding the whole matrix.
+_FACTORING_KL = 0.9
+_ROUNDING_KL = 0.7
+_COEFFICIENT_ROUNDING = 1.85
+_POOL_ROUNDING = 1.05
+
+
+@dataclass(frozen=True)
+class Plan:
+    choices: Mapping[str, Choice]  # by the matrix's name
+    parameters: int
+    prediction: Prediction
+
+    @property
+    def shapes(self) -> dict[str, FactorShape]:
+        return {name: choice.shape for name, choice in self.choices.items() if choice.shape}
+
+
+class Planner:
+    """With no prices it still knows sizes, which is enough to refuse what cannot be met."""
+
+    def __init__(
+        self, source: Checkpoint, prices: Mapping[str, Price] | None = None, fit_loss: float = 1.0
+    ) -> None:
+        """`fit_loss` is the loss of the intended fit, beside that of the standard effort."""
+        self._source, self._fit_loss = source, fit_loss
+        self.matrices = {matrix.name: matrix for matrix in matrices(source)}
+        self._prices = prices or dict.fromkeys(self.matrices, Price(1.0, 1.0))
+        self._experts = [matrix for matrix in self.matrices.values() if matrix.experts]
+        self._unpacked = unpacked_bytes(source)
+        self._fixed = self._unpacked + graph_bytes(source)
+        self._budget = Budget(source.geometry, len(self._experts), source.original_parameters)
+
+    @property
+    def rank(self) -> int:
+        return self._budget.smallest.rank
+
+    @property
+    def most_reduction(self) -> float:
+        return self._budget.limit
+
+    def _risk(self, matrix: Matrix) -> float:
+        return _FIRST_LAYER_RISK if matrix.layer == 0 else 1.0
+
+    def _depth(self, matrix: Matrix) -> float:
+        if matrix.layer is None:
+            return 1.0
+        first, last = _FIRST_AND_LAST_LAYER
+        return first + (last - first) * matrix.layer / len(self._source.layers)
+
+    def _choice(self, matrix: Matrix, shape: FactorShape | None, widths: Widths) -> Choice:
+        price = self._prices[matrix.name]
+        own, pool = (
+            grid(bits).distortion if bits in WIDTHS else 0.0 for bits in (widths.own, widths.pool)
+        )
+        distortion = _COEFFICIENT_ROUNDING * own + _POOL_ROUNDING * pool if shape else own
+        loss = _ROUNDING_KL * price.rounding * distortion
+        if shape and not matrix.stored:
+            rough = _FACTORING_KL * self._fit_loss * price.factoring
+            loss += rough * self._budget.loss_ratio(shape)
+        loss *= self._depth(matrix) * self._risk(matrix)
+        return Choice(shape, widths, matrix.bytes(shape, widths), loss)
+
+    def _choices(
+        self, shapes: Mapping[str, Iterable[FactorShape | None]], widths: Sequence[int]
+    ) -> dict[str, list[Choice]]:
+        return {
+            name: [
+                self._choice(matrix, shape, Widths(own, pool))
+                for shape in shapes[name]
+                for own, pool in product(widths, widths if shape else widths[:1])
+            ]
+            for name, matrix in self.matrices.items()
+        }
+
+    def _shapes(self, reduction: float | None) -> dict[str, list[FactorShape | None]]:
+        """Those that each matrix may take. With no reduction given, experts may take any."""
+        shapes = {name: [matrix.stored] for name, matrix in self.matrices.items()}
+        if isinstance(self._source, MobeCheckpoint):
+            return shapes
+        if reduction is None:
+            return shapes | {each.name: [None, *self._budget.shapes()] for each in self._experts}
+        prices = {
+            each.name: self._prices[each.name].factoring * self._depth(each) * self._risk(each)
+            for each in self._experts
+        }
+        return shapes | {
+            name: [shape] for name, shape in self._budget.plan(prices, reduction).items()
+        }
+
+    def _plan(self, chosen: Mapping[str, Choice], options: str, precision: str) -> Plan:
+        pairs = [(self.matrices[name], choice) for name, choice in chosen.items()]
+        removed = sum(each.parameters(None) - each.parameters(way.shape) for each, way in pairs)
+        read = sum(each.bytes_per_token(way.shape, way.widths) for each, way in pairs)
+        prediction = Prediction(
+            options,
+            precision,
+            reduction=removed / self._source.original_parameters,
+            bytes=self._fixed + _bytes(chosen),
+            bytes_per_token=round(self._unpacked + read),
+            kl=sum(way.loss / self._risk(each) for each, way in pairs),
+        )
+        return Plan(chosen, self._source.original_parameters - removed, prediction)
+
+    def at_precision(self, reduction: float, precision: str) -> Plan:
+        shapes, spare = self._shapes(reduction), 0
+        if precision == "int4":
+            widths = [bits for bits in WIDTHS if bits >= 4]
+            weights = sum(each.parameters(shapes[name][0]) for name, each in self.matrices.items())
+            spare = int(weights * INT4_SPARE_BITS / 8)
+        else:
+            widths = [8 * float_dtype(precision).itemsize if precision in DTYPES else 8]
+        choices = self._choices(shapes, widths)
+        chosen = allocate(choices, _bytes(allocate(choices, 0)) + spare)
+        return self._plan(chosen, precision_flags(reduction, precision), precision)
+
+    def least_bytes(self, reduction: float | None = None) -> int:
+        return self._fixed + _bytes(allocate(self._choices(self._shapes(reduction), WIDTHS[:1]), 0))
+
+    def within(self, reduction: float | None, max_size: int) -> Plan:
+        if max_size < (least := self.least_bytes(reduction)):
+            at = "" if reduction is None else " at this reduction"
+            raise MobeError(
+                f"--max-size {size_text(max_size)} is too small: the least that this model can "
+                f"take{at} is {size_text(least)}."
+            )
+        chosen = allocate(self._choices(self._shapes(reduction), WIDTHS), max_size - self._fixed)
+        return self._plan(chosen, f"--max-size {size_text(max_size)}", MIXED_PRECISION)
+
+
+def precision_flags(reduction: float, precision: str) -> str:
+    return f"--reduction {reduction:g} --precision {precision}"
+
+
+def _bytes(chosen: Mapping[str, Choice]) -> int:
+    return sum(choice.bytes for choice in chosen.values())

@@ -1,0 +1,85 @@
+"""What factoring or rounding each matrix would cost, in one measure for the whole model."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mobe_converters.factoring.layer import ExpertLayer
+from mobe_converters.factoring.metric import LinearMetric, first_order_costs
+from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.quantising.experts import weighting
+from mobe_converters.quantising.rounding import Weighting, loss_per_distortion
+
+_PRICING_TOKENS = 10_240  # for each expert, at most
+_FITTED_SHARE = 0.6  # of those; the rest judge the fit
+_SAMPLED_EXPERTS = 8  # experts differ mostly by their scales, which are known for all
+
+
+@dataclass(frozen=True)
+class Price:
+    """In nats of KL a token, to first order. With no calibration, in shares of a matrix."""
+
+    rounding: float  # for each unit of a width's distortion
+    factoring: float = 0.0  # of a rough fit with one basis
+
+
+def _most_tokens(geometry: Geometry) -> int:
+    return _PRICING_TOKENS * geometry.experts // geometry.top_k
+
+
+def expert_prices(layer: ExpertLayer, rank: int | None) -> dict[str, Price]:
+    """A rough fit is judged on tokens that it has not seen. None prices only rounding.
+
+    The fit's own loss is a poorer guide: it understates the first and the last layers.
+    """
+    geometry, trace = layer.geometry, layer.trace
+    tokens = min(len(trace.hidden), _most_tokens(geometry)) if trace else 0
+    fitted = int(_FITTED_SHARE * tokens)
+    seen = layer.on_tokens(slice(fitted))
+    errors = {name: seen.problem(name).rough_error(rank) for name in PROJECTIONS} if rank else {}
+    if not trace:
+        return {
+            name: Price(1.0, _energy(errors[name]) / (_energy(stack) + 1e-30) if rank else 0.0)
+            for name, stack in layer.matrices.items()
+        }
+    factoring = dict.fromkeys(PROJECTIONS, 0.0)
+    if errors:
+        unseen = trace.part(slice(fitted, tokens))
+        factoring = first_order_costs(unseen, layer.matrices, errors, layer.dtype)
+    prices = {}
+    for name, metric in seen.metrics.items():
+        sampled = slice(None, None, max(1, geometry.experts // _SAMPLED_EXPERTS))
+        sample = metric.of_experts(sampled)
+        losses = loss_per_distortion(layer.matrices[name][sampled], weighting(sample, name))
+        rounding = losses @ (sample.scale / sample.scale.sum()) * metric.scale.sum()
+        prices[name] = Price(float(rounding), factoring[name])
+    return prices
+
+
+def _energy(stack: torch.Tensor) -> float:
+    return sum(float(matrix.float().square().sum()) for matrix in stack)
+
+
+def linear_price(weight: torch.Tensor, metric: LinearMetric | None) -> Price:
+    if metric is None:
+        return Price(1.0)
+    weights = weight.to(metric.scale.device)[None]
+    losses = loss_per_distortion(weights, Weighting(metric.inputs, metric.outputs))
+    return Price(float(losses @ metric.scale))
+
+
+def fit_loss(geometry: Geometry, priced_tokens: int, fitted_tokens: int, steps: int) -> float:
+    """What other amounts of text and steps do to a fit's loss beside its price.
+
+    It is 1 for the standard effort on Granite, where the curves were measured.
+    """
+
+    def overfitting(tokens: float) -> float:
+        """By the tokens that an expert sees for each of the hidden dimensions."""
+        return 1 + 4 * geometry.experts * geometry.hidden / (tokens * geometry.top_k)
+
+    ratio = 1.0
+    if priced_tokens:
+        rough = _FITTED_SHARE * min(priced_tokens, _most_tokens(geometry))
+        ratio = 1.19 * overfitting(fitted_tokens) / overfitting(rough) ** 0.65
+    return float(ratio * (84 / steps) ** 0.18)

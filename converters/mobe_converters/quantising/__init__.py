@@ -1,0 +1,1 @@
+"""Weights to few bits, with the least harm to the output."""
