@@ -30,6 +30,7 @@ _FACTORING_KL = 0.9
 _ROUNDING_KL = 0.7
 _COEFFICIENT_ROUNDING = 1.85
 _POOL_ROUNDING = 1.05
+_ACTIVATION_DISTORTION = 2.3e-4  # the kernels round their inputs whatever the width
 
 
 @dataclass(frozen=True)
@@ -119,13 +120,16 @@ class Planner:
         pairs = [(self.matrices[name], choice) for name, choice in chosen.items()]
         removed = sum(each.parameters(None) - each.parameters(way.shape) for each, way in pairs)
         read = sum(each.bytes_per_token(way.shape, way.widths) for each, way in pairs)
+        kl = sum(way.loss / self._risk(each) for each, way in pairs)
+        if precision not in DTYPES:
+            kl += _ACTIVATION_DISTORTION * sum(p.rounding for p in self._prices.values())
         prediction = Prediction(
             options,
             precision,
             reduction=removed / self._source.original_parameters,
             bytes=self._fixed + _bytes(chosen),
             bytes_per_token=round(self._unpacked + read),
-            kl=sum(way.loss / self._risk(each) for each, way in pairs),
+            kl=kl,
         )
         return Plan(chosen, self._source.original_parameters - removed, prediction)
 
