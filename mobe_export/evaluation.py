@@ -53,7 +53,9 @@ def eval(
     name = None if text is None else fspath(text)
     windows = evaluation_windows(name, metadata, original.config.vocab_size, tokens)
     names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else tasks
-    scores = _task_scores(names, limit, model, original, torch_device, progress) if tasks else []
+    scores = []
+    if tasks:
+        scores = _task_scores(names, limit, model, original, metadata, torch_device, progress)
     run: Run = (
         OnnxRun(model.decoder, windows, model.taps)
         if isinstance(model, TappedModel)
@@ -69,6 +71,7 @@ def _task_scores(
     limit: int | None,
     model: TappedModel | Checkpoint,
     original: Checkpoint,
+    metadata: Metadata,
     device: torch.device,
     progress: Progress,
 ) -> list[TaskScore]:
@@ -76,7 +79,7 @@ def _task_scores(
         raise MobeError("--tasks needs lm-evaluation-harness: pip install 'mobe-export[tasks]'.")
     from mobe_converters.evaluation.tasks import Tasks, checkpoint_scorer, onnx_scorer
 
-    tasks, metadata = Tasks(names, limit), read_metadata(original)
+    tasks = Tasks(names, limit)
     scorer = (
         onnx_scorer(model.decoder)
         if isinstance(model, TappedModel)

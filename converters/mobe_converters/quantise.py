@@ -48,13 +48,15 @@ class Quantisation:
         """`stored` is the layer's experts by projection, if it has any."""
         result = self._linears(layer)
         for projection, matrices in stored.items():
-            name, metric = matrix_name(layer, projection), experts().metrics[projection]
-            widths = self._choices[name].widths
-            whole = weighting(metric, projection) if experts().trace else Weighting()
+            name = matrix_name(layer, projection)
+            widths, whole = self._choices[name].widths, Weighting()
+            if experts().trace and (widths.own < 8 or isinstance(matrices, Factors)):
+                whole = weighting(experts().metrics[projection], projection)
             if isinstance(matrices, Factors):
                 pool_first = self._source.geometry.pool_first(projection)
+                scale = experts().metrics[projection].scale
                 result[name], result[pool_name(name)] = round_factors(
-                    matrices.to(self._device), pool_first, widths, whole, metric.scale
+                    matrices.to(self._device), pool_first, widths, whole, scale
                 )
             else:
                 result[name] = round_matrices(matrices.to(self._device), widths.own, whole)

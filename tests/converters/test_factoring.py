@@ -82,7 +82,7 @@ def test_the_loss_predicts_the_effect_on_the_output_and_calibration_lowers_it(
     target = matrices[name].mT if name == "down" else matrices[name]
 
     def metric():
-        return measure_metrics(trace, matrices, [name], torch.float32)[name]
+        return measure_metrics(trace, matrices, torch.float32)[name]
 
     def cost(result):
         return first_order_cost(trace, matrices, name, rebuilt(result, geometry) - target)
@@ -111,7 +111,7 @@ def test_restoring_gives_back_the_output_that_least_squares_loses(geometry):
     trace, matrices = random_layer(geometry)
     shared = torch.linalg.qr(torch.randn(8, 16, 16)).Q @ torch.randn(16, 48)
     matrices["up"] = matrices["up"] / 3 + (shared if geometry.pool_along_hidden else shared.mT)
-    metric = measure_metrics(trace, matrices, ["up"], torch.float32)["up"]
+    metric = measure_metrics(trace, matrices, torch.float32)["up"]
     target = matrices["up"]
     weighted = metric.neuron @ target @ metric.colour @ metric.hidden @ metric.colour
 
@@ -125,7 +125,7 @@ def test_restoring_gives_back_the_output_that_least_squares_loses(geometry):
 def test_coefficients_take_no_rounding_from_a_bf16_fit():
     # Restoring inverts a matrix that bf16 can leave nearly singular, which ruins the odd expert.
     trace, matrices = random_layer(NARROW)
-    narrow = measure_metrics(trace, matrices, ["gate"], torch.bfloat16)["gate"]
+    narrow = measure_metrics(trace, matrices, torch.bfloat16)["gate"]
     wide = replace(narrow, hidden=narrow.hidden.float(), neuron=narrow.neuron.float())
     factors = fit(matrices["gate"], narrow, steps=3).factors
     exact = Problem(matrices["gate"], wide).complete(factors.pool, factors.index).factors
@@ -165,7 +165,7 @@ def test_experts_that_share_one_basis_are_recovered():
 
 def test_an_expert_that_saw_no_text_is_still_fitted():
     trace, matrices = random_layer(NARROW, tokens=40, routed=6)
-    metric = measure_metrics(trace, matrices, ["up"], torch.bfloat16)["up"]
+    metric = measure_metrics(trace, matrices, torch.bfloat16)["up"]
     errors = (rebuilt(fit(matrices["up"], metric), NARROW) - matrices["up"]).square().sum((1, 2))
     assert (errors[6:] < matrices["up"][6:].square().sum((1, 2))).all()
 
@@ -174,5 +174,5 @@ def test_all_zero_matrices_and_gradients_give_zeros():
     trace, matrices = random_layer(NARROW, tokens=40)
     trace.gradient.zero_()
     matrices["up"].zero_()
-    metric = measure_metrics(trace, matrices, ["up"], torch.float32)["up"]
+    metric = measure_metrics(trace, matrices, torch.float32)["up"]
     assert not fit(matrices["up"], metric, steps=3).factors.rebuild().any()

@@ -12,7 +12,7 @@ import torch
 
 from mobe_converters.factoring.factors import Factors, FactorShape
 from mobe_converters.factoring.metric import Metric
-from mobe_converters.factoring.solve import RIDGE, ridge_solve
+from mobe_converters.factoring.solve import RIDGE, factorised, ridge_solve
 
 _RATE = 0.4  # a step's size beside the pool's, which starts at unit variance
 _MOMENTUM = (0.65, 0.92)  # at the start, and from halfway
@@ -49,7 +49,8 @@ class Problem:
         shares = metric.scale / metric.scale.mean()
         self._weighted = torch.empty_like(self._exact, dtype=self._dtype)
         for group in self._groups:
-            root = torch.linalg.cholesky_ex(self._short_metric[group].float()).L.mT
+            side = self._short_metric[group].to(torch.float32, copy=True)
+            root = factorised(side, torch.linalg.cholesky_ex).mT
             root = (root * shares[group, None, None].sqrt()).to(self._dtype)
             self._weighted[group] = root @ self._exact[group].to(self._dtype)
         self._weighted_metric = self._weighted @ self._long_metric

@@ -21,7 +21,7 @@ class ExpertLayer:
     @cached_property
     def metrics(self) -> dict[str, Metric]:
         if self.trace:
-            return measure_metrics(self.trace, self.matrices, PROJECTIONS, self.dtype)
+            return measure_metrics(self.trace, self.matrices, self.dtype)
         uniform = uniform_metric(self.geometry, self.matrices["gate"].device, self.dtype)
         return dict.fromkeys(PROJECTIONS, uniform)
 

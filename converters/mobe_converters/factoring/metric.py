@@ -5,7 +5,7 @@ over the hidden axis and N one over the expert's neurons: of inputs on the side 
 matrix reads, and of gradients on the side where it writes.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -196,10 +196,7 @@ def effect_cost(effects: torch.Tensor) -> float:
 
 
 def measure_metrics(
-    trace: Trace,
-    matrices: Mapping[str, torch.Tensor],
-    projections: Collection[str],
-    dtype: torch.dtype,
+    trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype
 ) -> dict[str, Metric]:
     """`matrices` are gate, up and down, each [experts, out, in]."""
     experts, width, size = matrices["gate"].shape
@@ -209,17 +206,16 @@ def measure_metrics(
     groups = [
         (_HiddenSide(vectors, overall, dtype), names, empty((experts, size, size)))
         for vectors, names in ((trace.hidden, ("gate", "up")), (trace.gradient, ("down",)))
-        if any(name in projections for name in names)
     ]
-    neuron = {name: empty((experts, width, width)) for name in projections}
-    scale = {name: overall.new_empty(experts) for name in projections}
+    neuron = {name: empty((experts, width, width)) for name in matrices}
+    scale = {name: overall.new_empty(experts) for name in matrices}
     for expert, (tokens, weights, vectors) in enumerate(_routed(trace, matrices, dtype)):
         routing = weights.square()
         for side, names, hidden in groups:
             energy = {name: _energy(vectors[name]) for name in names}
             importance = {name: routing * side.energy[tokens] * energy[name] for name in names}
             hidden[expert] = side.covariance(tokens, torch.stack([*importance.values()]).sum(0))
-            for name in neuron.keys() & names:
+            for name in names:
                 neuron[name][expert] = _neuron_covariance(
                     vectors[name], energy[name], importance[name]
                 )
@@ -236,7 +232,6 @@ def measure_metrics(
         )
         for side, names, hidden in groups
         for name in names
-        if name in projections
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.factoring.metric import LinearMetric, first_order_costs
 from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.options import EFFORTS
 from mobe_converters.quantising.experts import weighting
 from mobe_converters.quantising.rounding import Weighting, loss_per_distortion
 
@@ -82,4 +83,4 @@ def fit_loss(geometry: Geometry, priced_tokens: int, fitted_tokens: int, steps: 
     if priced_tokens:
         rough = _FITTED_SHARE * min(priced_tokens, _most_tokens(geometry))
         ratio = 1.19 * overfitting(fitted_tokens) / overfitting(rough) ** 0.65
-    return float(ratio * (84 / steps) ** 0.18)
+    return float(ratio * (EFFORTS["standard"].steps / steps) ** 0.18)

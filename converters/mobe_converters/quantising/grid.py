@@ -19,9 +19,9 @@ ZERO_POINT = 128
 LARGEST_LEVEL = 127
 
 
-def padded(tensor: torch.Tensor, axis: int, multiple: int = TILE) -> torch.Tensor:
-    """With zeros. `axis` counts from the end."""
-    missing = -tensor.shape[axis] % multiple
+def padded(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    """With zeros, to whole tiles. `axis` counts from the end."""
+    missing = -tensor.shape[axis] % TILE
     return functional.pad(tensor, (0, 0) * (-axis - 1) + (0, missing)) if missing else tensor
 
 
