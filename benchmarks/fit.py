@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.devices import fast_dtype
 from mobe_converters.factoring.factors import FactorShape
+from mobe_converters.factoring.fit import fit_bases
+from mobe_converters.factoring.joint import Joint
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.planning.reduction import Budget
 
@@ -55,7 +57,9 @@ def theirs(script: Path, gates: torch.Tensor) -> torch.Tensor:
 
 def ours(layer: ExpertLayer, shape: FactorShape, steps: int) -> torch.Tensor:
     generator, dtype = torch.Generator().manual_seed(0), layer.matrices["gate"].dtype
-    return layer.problem("gate").fit(shape, steps, generator, dtype).factors.rebuild()
+    problem = layer.problem("gate")
+    (bases,) = fit_bases(Joint.of(problem), shape, steps, generator, dtype)
+    return problem.complete(bases).factors.rebuild()
 
 
 @click.command(help=__doc__)
@@ -78,7 +82,7 @@ def main(script: Path, original: str, layer: int) -> None:
     # As many parameters as theirs, or a few fewer.
     shape = Budget(geometry, 1, source.parameters).smallest
     size = geometry.short * (geometry.experts * geometry.short + BASES * geometry.long)
-    spare = shape.saving(geometry) - (geometry.parameters - size)
+    spare = int(shape.saving(geometry)) - (geometry.parameters - size)
     shape = replace(shape, pool_blocks=shape.pool_blocks + spare // (shape.block * geometry.long))
     for dtype in dict.fromkeys((fast_dtype(torch.device("cpu")), torch.float32)):
         for steps in OUR_STEPS:

@@ -14,13 +14,15 @@ from mobe_converters.reports import (
     Report,
     RoutingShift,
     TaskScore,
+    Tuning,
+    TuningPoint,
 )
 from mobe_runtime import MobeError, load
 
 if TYPE_CHECKING:
     from mobe_export.analysis import analyze
     from mobe_export.evaluation import eval
-    from mobe_export.pipeline import compress, convert, expand, export
+    from mobe_export.pipeline import compress, convert, expand, export, finetune
 
 __all__ = [
     "Agreement",
@@ -33,12 +35,15 @@ __all__ = [
     "Report",
     "RoutingShift",
     "TaskScore",
+    "Tuning",
+    "TuningPoint",
     "analyze",
     "compress",
     "convert",
     "eval",
     "expand",
     "export",
+    "finetune",
     "generate",
 ]
 

@@ -58,7 +58,7 @@ def analyze(
         # A text that ran short here will be no longer for the conversion.
         fitted = effort.tokens if tokens == calibration.effort.tokens else tokens
         loss = fit_loss(original.geometry, tokens, fitted, effort.steps)
-        analysis = forecast(original, Planner(original, found.prices, loss), found, tokens)
+        analysis = forecast(original, Planner(original).priced(found.prices, loss), found, tokens)
         if page and staging:
             write_page(staging / page.name, original, analysis)
     return analysis

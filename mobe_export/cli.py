@@ -11,13 +11,20 @@ import click
 import mobe_export
 import mobe_runtime
 from mobe_converters.options import (
+    ACTIVATIONS,
     DEFAULT_PRECISION,
     DEFAULT_REDUCTION,
     DTYPES,
     EFFORTS,
     EVALUATION_TOKENS,
+    FORMS,
+    LOSSES,
+    MEMORY_MODES,
     PRECISIONS,
+    SHARING_MODES,
+    TUNING_TOKENS,
     CompressOptions,
+    TuningOptions,
 )
 from mobe_export.terminal import TerminalProgress, describe
 from mobe_runtime.errors import MobeError
@@ -83,19 +90,7 @@ _to_onnx = _together(
     ),
 )
 _REDUCTION = "The share of the model's parameters to remove. 0 keeps the experts whole."
-_calibrating = _together(
-    click.option(
-        "--effort",
-        type=click.Choice(list(EFFORTS)),
-        default=CompressOptions.effort,
-        help="More calibration text and longer fits give a closer model.",
-    ),
-    click.option(
-        "--calibration",
-        metavar="FILE|DATASET|none",
-        show_default="built-in text",
-        help=_ANY_TEXT,
-    ),
+_resuming = _together(
     click.option("--seed", default=CompressOptions.seed, help="The same seed, the same result."),
     click.option(
         "--work-dir",
@@ -103,6 +98,56 @@ _calibrating = _together(
         show_default="beside --out, or here",
         help="For the resume files.",
     ),
+)
+_calibrating = _together(
+    click.option(
+        "--effort",
+        type=click.Choice(list(EFFORTS)),
+        default=CompressOptions.effort,
+        help="More calibration text and longer fits give a closer model. "
+        "A thorough convert also fine-tunes.",
+    ),
+    click.option(
+        "--calibration",
+        metavar="FILE|DATASET|none",
+        show_default="built-in text",
+        help=_ANY_TEXT,
+    ),
+    _resuming,
+)
+_factoring = _together(
+    click.option(
+        "--form",
+        type=click.Choice(FORMS),
+        default=CompressOptions.form,
+        help="Experts select rows from the bases, or mix them as in the paper.",
+    ),
+    click.option(
+        "--activation",
+        type=click.Choice(ACTIVATIONS),
+        show_default=ACTIVATIONS[0],
+        help="Of the mixed bases.",
+    ),
+    click.option(
+        "--bases",
+        type=int,
+        help="Factor every gate and up with so many bases. It replaces --reduction.",
+    ),
+    click.option("--rank", type=int, show_default="by the experts' shape", help="Rows in a basis."),
+    click.option(
+        "--share-bases",
+        type=click.Choice(SHARING_MODES),
+        default=CompressOptions.share_bases,
+        help="Within each layer, between layers where that lowers the error, or between all.",
+    ),
+    click.option(
+        "--bases-from",
+        metavar="DIR",
+        help="Start from the bases of this MoBE checkpoint, of a variant of the same model.",
+    ),
+)
+_top_k = click.option(
+    "--top-k", type=int, show_default="the model's", help="Route each token to fewer experts."
 )
 _device = click.option(
     "--device", metavar="DEVICE", show_default="a GPU if there is one", help="cpu, cuda or cuda:N."
@@ -132,6 +177,8 @@ def _run(
     show_default=f"{DEFAULT_REDUCTION}, or as --max-size finds best",
     help=_REDUCTION,
 )
+@_factoring
+@_top_k
 @_calibrating
 @click.option("--keep-checkpoint", metavar="DIR", help="Also write the MoBE checkpoint here.")
 @_page
@@ -155,7 +202,9 @@ def analyze(**arguments: Any) -> None:
 
 @main.command()
 @_in_and_out(_ANY_SOURCE, "DIR", "The MoBE checkpoint.")
-@click.option("--reduction", default=DEFAULT_REDUCTION, help=_REDUCTION)
+@click.option("--reduction", type=float, show_default=str(DEFAULT_REDUCTION), help=_REDUCTION)
+@_factoring
+@_top_k
 @_calibrating
 @_device
 @_reporting
@@ -165,7 +214,43 @@ def compress(**arguments: Any) -> None:
 
 
 @main.command()
+@_in_and_out("A MoBE checkpoint.", "DIR", "The fine-tuned checkpoint.")
+@click.option("--teacher", required=True, metavar="SRC", help=f"The original. {_ANY_SOURCE}")
+@click.option(
+    "--data", metavar="FILE|DATASET", show_default="text that the teacher writes", help=_ANY_TEXT
+)
+@click.option(
+    "--tokens",
+    type=int,
+    show_default=f"at most {TUNING_TOKENS}, or with --epochs all of --data",
+    help="To train on, over all epochs.",
+)
+@click.option("--epochs", type=int, help="Passes over the text.")
+@click.option(
+    "--loss",
+    type=click.Choice(LOSSES),
+    default=TuningOptions.loss,
+    help="KL, or 0.7 of the logits' squared error and 0.3 of cross-entropy.",
+)
+@click.option("--rate", default=TuningOptions.rate, help="Multiplies the step size.")
+@click.option("--batch-tokens", default=TuningOptions.batch_tokens, help="In each step.")
+@click.option(
+    "--memory",
+    type=click.Choice(MEMORY_MODES),
+    show_default="the fastest that fits",
+    help="Hold weights and activations, only the weights, or one block at a time.",
+)
+@_resuming
+@_device
+@_reporting
+def finetune(**arguments: Any) -> None:
+    """Distil a MoBE checkpoint from its original. If it is killed, run it again to resume."""
+    _run(mobe_export.finetune, **arguments)
+
+
+@main.command()
 @_to_onnx
+@_top_k
 @_calibrating
 @_device
 @_reporting

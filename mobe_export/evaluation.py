@@ -6,11 +6,10 @@ from os import fspath
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer
 
 from mobe_converters.calibration.windows import evaluation_windows
 from mobe_converters.checkpoints.checkpoint import Checkpoint
-from mobe_converters.checkpoints.metadata import read_metadata
+from mobe_converters.checkpoints.metadata import read_metadata, token_table
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.devices import choose_device
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun, Run, TappedModel
@@ -45,7 +44,7 @@ def eval(
     original = open_source(against, "--against")
     metadata = read_metadata(original)
     own = model.decoder.metadata if isinstance(model, TappedModel) else read_metadata(model)
-    if _sizes(model) != _sizes(original) or _tokens(own) != _tokens(metadata):
+    if _sizes(model) != _sizes(original) or token_table(own) != token_table(metadata):
         raise MobeError(
             f"--in {source} was not made from --against {against}: their tokenizers, "
             "vocabulary sizes or experts differ."
@@ -98,8 +97,3 @@ def _sizes(model: TappedModel | Checkpoint) -> tuple[int, Mapping[int, int]]:
         return model.decoder.vocabulary, model.experts
     experts = dict.fromkeys(model.moe_layers, model.geometry.experts)
     return model.config.vocab_size, experts
-
-
-def _tokens(metadata: Metadata) -> Mapping[str, int]:
-    tokens: Mapping[str, int] = Tokenizer.from_str(metadata.tokenizer).get_vocab()
-    return tokens

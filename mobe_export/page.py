@@ -16,7 +16,7 @@ from mobe_converters.checkpoints.sources import source_record
 from mobe_converters.files import writing
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.planning.planner import Plan
-from mobe_converters.reports import Analysis, Report
+from mobe_converters.reports import Analysis, Report, Tuning
 from mobe_export.tables import Table, layer_table, megabytes, prediction_table
 from mobe_export.terminal import output_rows
 
@@ -32,6 +32,10 @@ def _plot(draw: Callable[[Axes], None], x: str, y: str, size: tuple[float, float
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False)
+    return _embedded(figure)
+
+
+def _embedded(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
@@ -85,16 +89,39 @@ def _layer_plots(analysis: Analysis) -> dict[str, str]:
     return {draw.__name__: by_layer(draw) for draw in (redundancy, evenness, dependence)}
 
 
+def _likeness_plot(analysis: Analysis) -> str:
+    figure = Figure((9, 3.1), layout="constrained")
+    numbers = [layer.layer for layer in analysis.layers]
+    panels = figure.subplots(ncols=len(PROJECTIONS), sharey=True)
+    for axes, (name, likeness) in zip(panels, analysis.likeness.items(), strict=True):
+        mesh = axes.pcolormesh(numbers, numbers, likeness, vmin=0, vmax=1, rasterized=True)
+        axes.set(title=name, xlabel="layer", aspect="equal")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(6, integer=True))
+    panels[0].set_ylabel("layer")
+    figure.colorbar(mesh, ax=panels, format=PercentFormatter(1), label="likeness")
+    return _embedded(figure)
+
+
+def _tuning_plot(tuning: Tuning) -> str:
+    def draw(axes: Axes) -> None:
+        axes.plot(*zip(*((point.tokens, point.kl) for point in tuning.curve), strict=True), "o-")
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+
+    return _plot(draw, "training tokens", "validation KL", (9, 2.6))
+
+
 def _storage_table(plan: Plan) -> Table:
     rows = []
     for name, choice in plan.choices.items():
         shape, widths = choice.shape, choice.widths
-        form = (
-            f"rank {shape.rank}, {shape.pool_blocks * shape.block:,} shared rows"
-            if shape
-            else "whole"
-        )
-        bits = f"{widths.own}, pool {widths.pool}" if shape else str(widths.own)
+        form, bits = "whole", str(widths.own)
+        if shape:
+            form = f"rank {shape.rank}, {shape.pool_blocks * shape.block:,} shared rows"
+            form += ", mixed" if shape.activation else ""
+            form += f", for {shape.sharers} layers" if shape.shared_by else ""
+            bits += f", pool {plan.pool_bits(name)}"
         rows.append((name.removeprefix("model."), form, bits, megabytes(choice.bytes)))
     return Table(("matrix", "form", "bits", "MB"), rows)
 
@@ -117,7 +144,8 @@ def write_page(
         measured=report and output_rows(report) | {"Wrote": Path(report.output).name},
         storage=plan and _storage_table(plan),
         size_plot=_size_plot(analysis, report),
-        plots=_layer_plots(analysis),
+        plots=_layer_plots(analysis) | {"likeness": _likeness_plot(analysis)},
+        tuning_plot=report and report.tuning and _tuning_plot(report.tuning),
         layers=layer_table(analysis),
         options=prediction_table(analysis.options),
         best=prediction_table(analysis.best_by_size),

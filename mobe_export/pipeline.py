@@ -14,18 +14,19 @@ from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_source
 from mobe_converters.conversion import Conversion, Converted
-from mobe_converters.devices import choose_device, float_dtype
+from mobe_converters.devices import choose_device, deterministic, float_dtype
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
 from mobe_converters.evaluation.scores import agreement, require_parity
-from mobe_converters.files import folder_bytes, link_folder, require_space, staged
+from mobe_converters.files import copy_folder, folder_bytes, link_folder, require_space, staged
+from mobe_converters.finetune import Finetuning, require_same_tokens
 from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
 from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.options import (
-    DEFAULT_REDUCTION,
     DTYPES,
     MIXED_PRECISION,
     CompressOptions,
     Storage,
+    TuningOptions,
     require_choice,
 )
 from mobe_converters.progress import SILENT, Progress
@@ -59,24 +60,24 @@ def convert(
     """`compress`, then `export`, then a comparison of the result with the original.
 
     `reduction` and `precision` default to 0.25 and int4, or to the best that `max_size` allows.
-    `options` are `effort`, `calibration` and `seed`.
+    `options` are the other fields of `CompressOptions`. The thorough effort also fine-tunes.
     """
     storage, torch_device = Storage.of(precision, max_size), choose_device(device)
-    if reduction is None and max_size is None:
-        reduction = DEFAULT_REDUCTION
     settings = CompressOptions(reduction, **options)
+    if max_size is None:
+        settings = settings.with_default_reduction()
     outputs = onnx_outputs(out, force)
     kept = folder_output(keep_checkpoint, "--keep-checkpoint", force) if keep_checkpoint else None
     page = page_output(report, force) if report else None
     original = open_source(source)
     exporter = _Exporter(original, storage, torch_device, progress)
     conversion = Conversion(
-        original, settings, storage, torch_device, bool(kept), analyses=bool(page)
+        original, settings, storage, torch_device, bool(kept), analyses=bool(page), may_tune=True
     )
     work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
     needs = [(outputs[0], conversion.output_bytes), work.needs(conversion.work_bytes)]
     if kept:
-        others = [original.folder, out, page, work_dir, settings.calibration]
+        others = [original.folder, out, page, work_dir, settings.calibration, settings.bases_from]
         require_apart(kept, "--keep-checkpoint", others)
         needs.append((kept, conversion.checkpoint_bytes))
     require_space(needs)
@@ -105,12 +106,14 @@ def compress(
 ) -> Report:
     """Writes a MoBE checkpoint. After a kill, the same call resumes.
 
-    `options` are `reduction`, `effort`, `calibration` and `seed`.
+    `options` are the fields of `CompressOptions`.
     """
-    settings, torch_device = CompressOptions(**options), choose_device(device)
+    settings = CompressOptions(**options).with_default_reduction()
+    torch_device = choose_device(device)
     folder = folder_output(out, "--out", force)
     original = open_source(source)
-    require_apart(folder, "--out", [original.folder, work_dir, settings.calibration])
+    others = [original.folder, work_dir, settings.calibration, settings.bases_from]
+    require_apart(folder, "--out", others)
     conversion = Conversion(
         original, settings, Storage("fp32"), torch_device, keeps_checkpoint=True
     )
@@ -120,6 +123,39 @@ def compress(
         link_folder(conversion.run(work.path, progress).checkpoint.folder, staging / folder.name)
     checkpoint = open_folder(folder)
     return _report(original, checkpoint.parameters, folder, checkpoint.weight_bytes)
+
+
+def finetune(
+    source: StrPath,
+    out: StrPath,
+    *,
+    teacher: StrPath,
+    work_dir: StrPath | None = None,
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress = SILENT,
+    **options: Any,
+) -> Report:
+    """Distils a MoBE checkpoint from its original. After a kill, the same call resumes.
+
+    `options` are the fields of `TuningOptions`.
+    """
+    settings, torch_device = TuningOptions(**options), choose_device(device)
+    folder = folder_output(out, "--out", force)
+    student, original = open_source(source), open_source(teacher, "--teacher")
+    if not isinstance(student, MobeCheckpoint):
+        raise MobeError(f"--in {source} is a plain checkpoint. `compress` it first.")
+    require_apart(folder, "--out", [student.folder, original.folder, work_dir, settings.data])
+    require_same_tokens(student, original)
+    finetuning = Finetuning(original, settings, torch_device)
+    work = WorkFolder(folder, work_dir, finetuning.fingerprint(student))
+    size = student.weight_bytes
+    require_space([(folder, size), work.needs(finetuning.disk_bytes + size)])
+    with work.open(), staged([folder]) as staging, torch.no_grad(), deterministic():
+        tuned, tuning = finetuning.run(student, work.path, progress)
+        (copy_folder if tuned is student else link_folder)(tuned.folder, staging / folder.name)
+    report = _report(student, tuned.parameters, folder, open_folder(folder).weight_bytes)
+    return replace(report, tuning=tuning)
 
 
 def export(
@@ -136,7 +172,8 @@ def export(
 ) -> Report:
     """Writes `out` and `out.data` from a MoBE or a plain checkpoint, and checks their logits.
 
-    int4, the default, and `max_size` calibrate. `options` are `effort`, `calibration` and `seed`.
+    int4, the default, and `max_size` calibrate. `options` are `effort`, `calibration`, `seed` and
+    `top_k`.
     """
     storage, torch_device = Storage.of(precision, max_size), choose_device(device)
     settings = CompressOptions(0, **options)
@@ -148,7 +185,8 @@ def export(
     require_space([(outputs[0], conversion.output_bytes), work.needs(conversion.work_bytes)])
     with work.open(), staged(outputs) as staging:
         converted = conversion.run(work.path, progress)
-        report = exporter.write(converted, staging / outputs[0].name, compare=storage.is_narrow)
+        loses = storage.is_narrow or settings.top_k is not None
+        report = exporter.write(converted, staging / outputs[0].name, compare=loses)
     return replace(report, output=str(outputs[0]))
 
 
@@ -211,7 +249,8 @@ class _Exporter:
         if compare:
             quality = self._compare(decoder, self._source, self._windows, "Measuring")
         report = _report(self._source, converted.plan.parameters, path, folder_bytes(path.parent))
-        return replace(report, precision=self._precision, parity=parity, quality=quality)
+        measured = replace(report, parity=parity, quality=quality, tuning=converted.tuning)
+        return replace(measured, precision=self._precision)
 
     def _compare(
         self, decoder: Decoder, checkpoint: Checkpoint, windows: torch.Tensor, stage: str

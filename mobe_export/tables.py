@@ -20,19 +20,27 @@ def kl_text(kl: float) -> str:
     return f"{kl:.{3 if kl >= 0.01 else 4}f}"
 
 
+def _likeness(analysis: Analysis, row: int) -> str:
+    """The most, over the other layers and the projections."""
+    rows = (matrix[row] for matrix in analysis.likeness.values())
+    others = [value for values in rows for i, value in enumerate(values) if i != row]
+    return f"{max(others, default=0):.0%}"
+
+
 def layer_table(analysis: Analysis) -> Table:
     redundancies = (f"redundancy, {name}" if name == "gate" else name for name in PROJECTIONS)
     rows = [
         (
             str(layer.layer),
             *(f"{layer.redundancy[name]:.1%}" for name in PROJECTIONS),
+            _likeness(analysis, row),
             f"{layer.evenness:.0%}",
             f"{layer.busiest:.1f}x",
             kl_text(layer.dependence),
         )
-        for layer in analysis.layers
+        for row, layer in enumerate(analysis.layers)
     ]
-    return Table(("layer", *redundancies, "evenness", "busiest", "dependence"), rows)
+    return Table(("layer", *redundancies, "likeness", "evenness", "busiest", "dependence"), rows)
 
 
 def prediction_table(predictions: Sequence[Prediction]) -> Table:

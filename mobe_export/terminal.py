@@ -127,6 +127,11 @@ def output_rows(report: Report) -> dict[str, str]:
         "Parameters": f"{report.parameters:,} of {report.original_parameters:,} "
         f"({report.reduction:.1%} removed)",
     }
+    if tuning := report.tuning:
+        rows["Fine-tuned"] = (
+            f"validation KL {tuning.kl:.3f}, from {tuning.curve[0].kl:.3f}, "
+            f"in {tuning.curve[-1].tokens:,} tokens"
+        )
     if quality := report.quality:
         rows["Quality"] = (
             f"KL {quality.kl:.3f} and top-1 agreement {quality.top1:.1%} with the source, "

@@ -1,65 +1,76 @@
 """Fits the planned factors, and writes them as a MoBE checkpoint."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-
 from mobe_converters.calibration.statistics import Calibration
-from mobe_converters.checkpoints.mobe import MobeWriter, matrix_name
-from mobe_converters.checkpoints.sources import source_record
-from mobe_converters.factoring.factors import Factors, FactorShape
+from mobe_converters.checkpoints.checkpoint import matrix_name
+from mobe_converters.checkpoints.mobe import MobeWriter
+from mobe_converters.checkpoints.sources import public_name, source_record
+from mobe_converters.factoring.factors import FactorShape
+from mobe_converters.factoring.joint import Joint
 from mobe_converters.factoring.layer import ExpertLayer
-from mobe_converters.files import writing
+from mobe_converters.factoring.problem import Fit, Problem
+from mobe_converters.fitter import Fitter
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.progress import Progress
+from mobe_converters.sharing import Sharing
 
 
 class Compression:
     def __init__(
-        self, calibration: Calibration, shapes: Mapping[str, FactorShape], folder: Path
+        self,
+        calibration: Calibration,
+        fitter: Fitter,
+        sharing: Sharing,
+        shapes: Mapping[str, FactorShape],
+        folder: Path,
     ) -> None:
-        self._calibration, self._shapes, self.folder = calibration, shapes, folder
-        with writing(folder):
-            folder.mkdir(exist_ok=True)
-        self.writer = MobeWriter(calibration.source, folder)
+        self._calibration, self._fitter, self._sharing = calibration, fitter, sharing
+        self._shapes, self.folder = shapes, folder
+        self.writer = MobeWriter(calibration.source, folder, shapes)
 
-    def _shapes_of(self, layer: int) -> dict[str, FactorShape]:
+    def _factored(self, layer: int) -> dict[str, str]:
+        """Matrices' names, by projection."""
         names = {projection: matrix_name(layer, projection) for projection in PROJECTIONS}
-        return {key: self._shapes[name] for key, name in names.items() if name in self._shapes}
+        return {projection: name for projection, name in names.items() if name in self._shapes}
 
     def steps(self, layer: int) -> int:
-        return len(self._shapes_of(layer)) * self._calibration.effort.steps
+        names = self._factored(layer).values()
+        return sum(self._fitter.steps for name in names if not self._sharing.has(name))
+
+    def _fit(self, name: str, problem: Problem, progress: Progress) -> Fit:
+        if self._sharing.has(name):
+            return problem.complete(self._sharing.bases(name))
+        (bases,) = self._fitter.fit([name], Joint.of(problem), self._shapes[name], progress)
+        return problem.complete(bases)
 
     def write_layer(
         self, layer: int, experts: Callable[[], ExpertLayer], progress: Progress
     ) -> None:
-        calibration = self._calibration
-        factored: dict[str, Factors] = {}
-        errors = dict.fromkeys(PROJECTIONS, "whole")
-        for name, shape in self._shapes_of(layer).items():
-            # Its own stream for each matrix, so that a resumed run draws the same numbers.
-            seed = zlib.crc32(f"{layer} {name}".encode(), calibration.options.seed)
-            generator = torch.Generator().manual_seed(seed)
-            steps, dtype = calibration.effort.steps, calibration.source.dtype
-            fit = experts().problem(name).fit(shape, steps, generator, dtype, progress.advance)
-            factored[name], errors[name] = fit.factors, f"{fit.relative_error:.2%}"
-        if self._shapes and layer in calibration.source.moe_layers:
+        fits = {
+            projection: self._fit(name, experts().problem(projection), progress)
+            for projection, name in self._factored(layer).items()
+        }
+        if self._shapes and layer in self._calibration.source.moe_layers:
+            errors = dict.fromkeys(PROJECTIONS, "whole")
+            errors |= {name: f"{fit.relative_error:.2%}" for name, fit in fits.items()}
             listed = "  ".join(f"{name} {error:>6}" for name, error in errors.items())
             progress.note(f"Layer {layer:>2} error:  {listed}")
-        self.writer.write_layer(layer, factored)
+        self.writer.write_layer(layer, {name: fit.factors for name, fit in fits.items()})
 
     def finish(self) -> None:
-        calibration = self._calibration
-        text = calibration.options.calibration
-        if text is not None and Path(text).expanduser().exists():
-            text = Path(text).name  # checkpoints get shared; paths should not
+        calibration, options = self._calibration, self._calibration.options
+        paths = {
+            "calibration": public_name(options.calibration) or "built-in",
+            "bases_from": public_name(options.bases_from),
+        }
+        given = {key: value for key, value in (vars(options) | paths).items() if value is not None}
         record = {
             "source": source_record(calibration.source.folder),
-            "options": vars(calibration.options) | {"calibration": text or "built-in"},
+            "options": given,
             "calibration_tokens": calibration.tokens,
             "mobe_export": version("mobe-export"),
         }
-        self.writer.finish(self._shapes, record)
+        self.writer.finish(record)

@@ -1,6 +1,6 @@
-"""Gather, plan, fit and round. Every layer of each is a point to resume from."""
+"""Gather, plan, fit, round and fine-tune. Every layer of each is a point to resume from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,16 +12,26 @@ from mobe_converters.calibration.statistics import Calibration, Statistics
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
-from mobe_converters.checkpoints.sources import open_folder
+from mobe_converters.checkpoints.sources import open_folder, with_top_k
 from mobe_converters.compress import Compression
 from mobe_converters.devices import deterministic
+from mobe_converters.finetune import Finetuning
+from mobe_converters.fitter import Fitter, open_donor
 from mobe_converters.geometry import PROJECTIONS
-from mobe_converters.options import NO_CALIBRATION, CompressOptions, Storage, size_text
+from mobe_converters.options import (
+    EFFORTS,
+    NO_CALIBRATION,
+    CompressOptions,
+    Storage,
+    TuningOptions,
+    size_text,
+)
 from mobe_converters.planning.planner import Plan, Planner
 from mobe_converters.planning.prices import fit_loss
 from mobe_converters.progress import Progress
 from mobe_converters.quantise import Quantisation
-from mobe_converters.reports import Analysis, Prediction
+from mobe_converters.reports import Analysis, Prediction, Tuning
+from mobe_converters.sharing import Sharing, groups_to_share, waiting_bytes
 from mobe_runtime.errors import MobeError
 
 _LAYER_STEPS = 40  # a layer's metrics take about as long as so many steps of a fit
@@ -35,6 +45,7 @@ class Converted:
     folder: Path | None  # of the MoBE checkpoint, if one was written
     plan: Plan
     analysis: Analysis | None = None
+    tuning: Tuning | None = None
 
 
 class Conversion:
@@ -42,36 +53,51 @@ class Conversion:
 
     def __init__(
         self,
-        source: Checkpoint,
+        original: Checkpoint,
         options: CompressOptions,
         storage: Storage,
         device: torch.device,
         keeps_checkpoint: bool = False,
         analyses: bool = False,
+        may_tune: bool = False,
     ) -> None:
         self._factors, self._keeps_checkpoint = options.reduction != 0, keeps_checkpoint
         self._writes_checkpoint = self._factors or keeps_checkpoint
         if analyses and options.calibration == NO_CALIBRATION:
             raise MobeError("--report needs text to predict KL, so --calibration cannot be none.")
-        if (self._writes_checkpoint or analyses) and isinstance(source, MobeCheckpoint):
+        if (self._writes_checkpoint or analyses) and isinstance(original, MobeCheckpoint):
             raise MobeError(
-                f"--in {source.folder} is already a MoBE checkpoint. `export` turns it into ONNX."
+                f"--in {original.folder} is already a MoBE checkpoint. `export` turns it into ONNX."
             )
-        self._source, self._options, self._storage = source, options, storage
-        planner = Planner(source)
-        self._rank = planner.rank if self._factors or analyses else None
-        self._estimate = self._plan(planner)
+        source = self._source = with_top_k(original, options.top_k)
+        self._options, self._storage = options, storage
+        donor = open_donor(options.bases_from, source) if options.bases_from else None
+        self._planner = Planner(source, options)
+        if donor:
+            self._planner = self._planner.given(donor.factor_shapes)
+        self._rank = self._planner.rank if self._factors or analyses else None
+        self._estimate = self._plan(self._planner)
         self._priced, self._analyses = bool(self._rank) or storage.is_narrow, analyses
         self.calibration = Calibration(source, options, device, needed=self._priced)
+        self._fitter, self._finetuning = Fitter(self.calibration, donor), None
+        tokens = EFFORTS[options.effort].tuning_tokens
+        loses = self._factors or storage.is_narrow or source.geometry != original.geometry
+        if may_tune and tokens and loses and options.calibration != NO_CALIBRATION:
+            tuning = TuningOptions(tokens=tokens, seed=options.seed)
+            self._finetuning = Finetuning(original, tuning, device)
         self.fingerprint = self.calibration.fingerprint(
-            self._rank, storage.is_narrow, storage.max_size
+            self._rank,
+            storage.is_narrow,
+            storage.max_size,
+            donor and donor.stamps(),
+            bool(self._finetuning),
         )
 
     def _plan(self, planner: Planner) -> Plan:
         reduction, storage = self._options.reduction, self._storage
         if storage.max_size is not None:
             return planner.within(reduction, storage.max_size)
-        assert reduction is not None and storage.precision is not None
+        assert storage.precision is not None
         return planner.at_precision(reduction, storage.precision)
 
     @property
@@ -80,42 +106,68 @@ class Conversion:
 
     @property
     def checkpoint_bytes(self) -> int:
-        share = 1 - (self._options.reduction or 0)
+        share = 1 - (self._estimate.prediction.reduction if self._storage.precision else 0)
         return int(self._source.weight_bytes * share) if self._writes_checkpoint else 0
 
     @property
     def work_bytes(self) -> int:
         """At most, at the peak. Rounded weights wait at a byte each."""
-        rounded = self._source.parameters if self._storage.is_narrow else 0
-        return self.calibration.disk_bytes + self.checkpoint_bytes + rounded
+        source, shapes = self._source, self._estimate.shapes.values()
+        rounded = source.parameters if self._storage.is_narrow else 0
+        total = self.calibration.disk_bytes + self.checkpoint_bytes + rounded
+        if self._options.share_bases != "layer" or (
+            self._factors and any(s.shared_by for s in shapes)
+        ):
+            total += waiting_bytes(source, self.calibration.dtype)
+        if self._finetuning:
+            total += self._finetuning.disk_bytes + (rounded or source.weight_bytes)
+        return total
 
     def run(self, work: Path, progress: Progress, advise: bool = False) -> Converted:
         """Resumes from what `work` holds. With `advise`, says what the plan should give."""
-        source, calibration = self._source, self.calibration
-        if not self._priced and not self._writes_checkpoint:
-            return Converted(source, None, self._estimate)
+        converted = Converted(self._source, None, self._estimate)
         with torch.no_grad(), deterministic():
-            statistics, plan, analysis = calibration.gather(work, progress), self._estimate, None
-            if self._priced:
-                found, tokens = survey(statistics, self._rank, progress), calibration.tokens
-                loss = fit_loss(source.geometry, tokens, tokens, calibration.effort.steps)
-                planner = Planner(source, found.prices, loss)
-                plan = self._plan(planner)
-                if advise and tokens:
-                    self._advise(planner, plan.prediction, progress)
-                if self._analyses:
-                    analysis = forecast(source, planner, found, tokens)
-            compression = quantisation = None
-            if self._keeps_checkpoint or (self._factors and plan.shapes):
-                compression = Compression(calibration, plan.shapes, work / "checkpoint")
-            if self._storage.is_narrow:
-                quantisation = Quantisation(statistics, plan.choices, work)
-            _work_through_layers(statistics, compression, quantisation, progress)
-        folder = compression.folder if compression else None
-        checkpoint = open_folder(folder) if folder else source
+            if self._priced or self._writes_checkpoint:
+                converted = self._shrink(
+                    self.calibration.gather(work, progress), work, progress, advise
+                )
+            if self._finetuning:
+                tuned, tuning = self._finetuning.run(converted.checkpoint, work, progress)
+                folder = tuned.folder if isinstance(tuned, MobeCheckpoint) else converted.folder
+                converted = replace(converted, checkpoint=tuned, folder=folder, tuning=tuning)
+        return converted
+
+    def _shrink(
+        self, statistics: Statistics, work: Path, progress: Progress, advise: bool
+    ) -> Converted:
+        source, calibration, planner = self._source, self.calibration, self._planner
+        plan, analysis, groups = self._estimate, None, []
+        if self._priced:
+            found, tokens = survey(statistics, self._rank, progress), calibration.tokens
+            loss = fit_loss(source.geometry, tokens, tokens, calibration.effort.steps)
+            usual = Planner(source).priced(found.prices, loss)
+            planner = planner.priced(found.prices, loss)
+            plan = self._plan(planner)
+            if advise and tokens:
+                self._advise(usual, plan.prediction, progress)
+            if self._analyses:
+                analysis = forecast(source, usual, found, tokens)
+            if self._factors:
+                groups = groups_to_share(self._options.share_bases, plan.shapes, found)
+        sharing = Sharing(statistics, self._fitter, plan.shapes, groups)
+        if groups:
+            plan = self._plan(planner.given(sharing.fit(progress)))
+        compression = quantisation = None
+        if self._keeps_checkpoint or (self._factors and plan.shapes):
+            folder = work / "checkpoint"
+            compression = Compression(calibration, self._fitter, sharing, plan.shapes, folder)
+        if self._storage.is_narrow:
+            quantisation = Quantisation(statistics, plan, work)
+        _work_through_layers(statistics, compression, quantisation, progress)
+        checkpoint = open_folder(compression.folder) if compression else source
         if quantisation:
             checkpoint = RoundedCheckpoint(checkpoint, work)
-        return Converted(checkpoint, folder, plan, analysis)
+        return Converted(checkpoint, compression.folder if compression else None, plan, analysis)
 
     def _advise(self, planner: Planner, planned: Prediction, progress: Progress) -> None:
         progress.note(
@@ -155,9 +207,10 @@ def _work_through_layers(
             compression.write_layer(layer, experts, progress)
         if quantisation and layer not in finished:
             projections = PROJECTIONS if layer in source.moe_layers else ()
-            factored = compression.writer.factored(layer) if compression else {}
             stored = {
-                name: factored.get(name) or source.experts(layer, name) for name in projections
+                name: (compression and compression.writer.factors(layer, name))
+                or source.experts(layer, name)
+                for name in projections
             }
             quantisation.write_layer(layer, stored, experts)
         if layer not in finished:

@@ -1,5 +1,6 @@
 """Where torch computes, and in which type."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,6 +27,12 @@ def choose_device(name: str | None) -> torch.device:
             "CUDA devices. Install a CUDA build of torch, or pass --device cpu."
         )
     return device
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def float_dtype(name: str) -> torch.dtype:

@@ -109,6 +109,14 @@ def staged(outputs: Sequence[Path]) -> Iterator[Path]:
                 (folder / output.name).rename(output)
 
 
+def copy_folder(folder: Path, copy: Path) -> None:
+    """Of its files, for a folder that is the user's: a change to one must not reach the other."""
+    with writing(copy):
+        copy.mkdir()
+        for file in filter(Path.is_file, folder.iterdir()):
+            shutil.copyfile(file, copy / file.name)
+
+
 def link_folder(folder: Path, copy: Path) -> None:
     """Copies a folder of files, with hard links where the disk has them."""
     with writing(copy):

@@ -20,6 +20,14 @@ class Call(NamedTuple):
     output: torch.Tensor
 
 
+def sample(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """One token for each row, [rows, 1]. The generator is the CPU's, whatever the device."""
+    cumulative = probabilities.cumsum(-1)
+    draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative.device)
+    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
+    return tokens.clamp(max=cumulative.shape[1] - 1)
+
+
 class _Tap(nn.Module):
     """Stands in for a layer: records what the model passes it, and answers with `output`."""
 

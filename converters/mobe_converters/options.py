@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from mobe_runtime.errors import MobeError
@@ -13,12 +13,14 @@ from mobe_runtime.errors import MobeError
 class Effort:
     tokens: int  # of calibration text, at most
     steps: int  # for each factored matrix
+    tuning_tokens: int = 0  # that `convert` fine-tunes on
 
 
+TUNING_TOKENS = 524_288
 EFFORTS = {
     "fast": Effort(tokens=16_384, steps=8),
     "standard": Effort(tokens=98_304, steps=84),
-    "thorough": Effort(tokens=262_144, steps=200),
+    "thorough": Effort(tokens=262_144, steps=200, tuning_tokens=TUNING_TOKENS),
 }
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 PRECISIONS = (*DTYPES, "int8", "int4")
@@ -26,6 +28,13 @@ DEFAULT_PRECISION = "int4"
 MIXED_PRECISION = "mixed"  # what reports call the result of --max-size
 DEFAULT_REDUCTION = 0.25
 NO_CALIBRATION = "none"
+FORMS = ("select", "mix")
+ACTIVATIONS = ("silu", "tanh", "none")
+SHARING_MODES = ("layer", "auto", "global")
+LOSSES = ("kl", "mse-ce")
+MEMORY_MODES = ("whole", "checkpointed", "blockwise")
+MOST_TUNING_TEXT = 2**24  # tokens; each takes a hidden state on disk
+_MOST_TUNING = {"tokens": 2**32, "epochs": 256}
 EVALUATION_TOKENS = 16_384
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
 _PREFIXES = "kmgt"
@@ -56,12 +65,40 @@ def require_choice(option: str, value: str, choices: Collection[str]) -> None:
         raise MobeError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def _require_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise MobeError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+
+
+def _require_positive(options: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
+            raise MobeError(f"{_flag(name)} must be above 0, not {value}.")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _paths_as_text(options: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(options, name)) is not None:
+            object.__setattr__(options, name, str(value))
+
+
 @dataclass(frozen=True)
 class CompressOptions:
-    reduction: float | None = DEFAULT_REDUCTION  # None leaves it to a size limit
+    reduction: float | None = None  # None leaves it to a size limit, or to the bases
     effort: str = "standard"
     calibration: str | None = None  # None is the built-in corpus
     seed: int = 0
+    form: str = "select"
+    activation: str | None = None  # of the mix form; None is SiLU
+    bases: int | None = None  # for every gate and up
+    rank: int | None = None
+    share_bases: str = "layer"
+    bases_from: str | None = None
+    top_k: int | None = None
 
     def __post_init__(self) -> None:
         if self.reduction is not None and not 0 <= self.reduction < 1:
@@ -69,11 +106,60 @@ class CompressOptions:
                 "--reduction is the share of parameters to remove, from 0 to below 1 "
                 f"(0.25 removes a quarter), not {self.reduction}."
             )
-        if not 0 <= self.seed < 2**32:
-            raise MobeError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        _require_seed(self.seed)
+        _require_positive(self, "bases", "rank")
+        _paths_as_text(self, "calibration", "bases_from")
         require_choice("--effort", self.effort, EFFORTS)
-        if self.calibration is not None:
-            object.__setattr__(self, "calibration", str(self.calibration))  # callers pass paths
+        require_choice("--form", self.form, FORMS)
+        require_choice("--share-bases", self.share_bases, SHARING_MODES)
+        if self.activation is not None:
+            require_choice("--activation", self.activation, ACTIVATIONS)
+            if self.form != "mix":
+                raise MobeError("--activation belongs to --form mix.")
+        of_factors = ("form", "bases", "rank", "share_bases")
+        if self.bases_from is not None:
+            self._refuse("--bases-from decides the factors' shapes", "reduction", *of_factors)
+        if self.bases is not None:
+            self._refuse("--bases decides how much is removed", "reduction")
+        if self.reduction == 0:
+            self._refuse("--reduction 0 factors nothing", *of_factors)
+
+    def _refuse(self, reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(CompressOptions, name):
+                raise MobeError(f"{reason}. Leave out {_flag(name)}.")
+
+    def with_default_reduction(self) -> "CompressOptions":
+        """Unless another option decides it."""
+        if (self.reduction, self.bases, self.bases_from) != (None, None, None):
+            return self
+        return replace(self, reduction=DEFAULT_REDUCTION)
+
+    @property
+    def mix_activation(self) -> str | None:
+        return (self.activation or ACTIVATIONS[0]) if self.form == "mix" else None
+
+
+@dataclass(frozen=True)
+class TuningOptions:
+    data: str | None = None  # None is text that the teacher writes
+    tokens: int | None = None  # to train on, over all epochs
+    epochs: int | None = None
+    loss: str = LOSSES[0]
+    rate: float = 1.0  # times the usual step size
+    batch_tokens: int = 2048
+    seed: int = 0
+    memory: str | None = None  # None is the fastest mode that fits
+
+    def __post_init__(self) -> None:
+        _require_seed(self.seed)
+        _require_positive(self, "tokens", "epochs", "rate", "batch_tokens")
+        _paths_as_text(self, "data")
+        require_choice("--loss", self.loss, LOSSES)
+        require_choice("--memory", self.memory or MEMORY_MODES[0], MEMORY_MODES)
+        for name, most in _MOST_TUNING.items():
+            if (getattr(self, name) or 0) > most:
+                raise MobeError(f"{_flag(name)} must be at most {most:,}.")
 
 
 @dataclass(frozen=True)

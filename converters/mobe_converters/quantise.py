@@ -6,20 +6,30 @@ from pathlib import Path
 import torch
 
 from mobe_converters.calibration.statistics import Statistics
+from mobe_converters.checkpoints.checkpoint import matrix_name, matrix_place
 from mobe_converters.checkpoints.linears import linears
-from mobe_converters.checkpoints.mobe import matrix_name
-from mobe_converters.checkpoints.rounded import pool_name, rounded_path, write_rounded
+from mobe_converters.checkpoints.rounded import (
+    pool_name,
+    read_pool,
+    rounded_path,
+    write_rounded,
+)
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.factoring.layer import ExpertLayer
-from mobe_converters.planning.allocation import Choice
-from mobe_converters.quantising.experts import round_factors, weighting
+from mobe_converters.planning.planner import Plan
+from mobe_converters.quantising.experts import (
+    pool_metric,
+    round_coefficients,
+    round_pool,
+    weighting,
+)
 from mobe_converters.quantising.grid import Rounded
 from mobe_converters.quantising.rounding import Weighting, round_matrices
 
 
 class Quantisation:
-    def __init__(self, statistics: Statistics, choices: Mapping[str, Choice], folder: Path) -> None:
-        self._statistics, self._choices, self._folder = statistics, choices, folder
+    def __init__(self, statistics: Statistics, plan: Plan, folder: Path) -> None:
+        self._statistics, self._plan, self._folder = statistics, plan, folder
         self._source, self._device = statistics.source, statistics.calibration.device
 
     def has_layer(self, layer: int | None) -> bool:
@@ -31,7 +41,7 @@ class Quantisation:
             metric = self._statistics.metric(linear)
             result[linear.name] = round_matrices(
                 linear.weight(self._source).to(self._device)[None],
-                self._choices[linear.name].widths.own,
+                self._plan.choices[linear.name].widths.own,
                 metric and Weighting(metric.inputs, metric.outputs),
             ).single()
         return result
@@ -49,15 +59,41 @@ class Quantisation:
         result = self._linears(layer)
         for projection, matrices in stored.items():
             name = matrix_name(layer, projection)
-            widths, whole = self._choices[name].widths, Weighting()
-            if experts().trace and (widths.own < 8 or isinstance(matrices, Factors)):
+            bits, whole = self._plan.choices[name].widths.own, Weighting()
+            if experts().trace and (bits < 8 or isinstance(matrices, Factors)):
                 whole = weighting(experts().metrics[projection], projection)
             if isinstance(matrices, Factors):
-                pool_first = self._source.geometry.pool_first(projection)
                 scale = experts().metrics[projection].scale
-                result[name], result[pool_name(name)] = round_factors(
-                    matrices.to(self._device), pool_first, widths, whole, scale
-                )
+                result |= self._factors(name, matrices.to(self._device), whole, scale)
             else:
-                result[name] = round_matrices(matrices.to(self._device), widths.own, whole)
+                result[name] = round_matrices(matrices.to(self._device), bits, whole)
         write_rounded(self._folder, layer, result)
+
+    def _factors(
+        self, name: str, factors: Factors, whole: Weighting, scale: torch.Tensor
+    ) -> dict[str, Rounded]:
+        """A shared pool is rounded once, with the first layer that uses it."""
+        shape, result = self._plan.shapes[name], {}
+        pool_first = self._source.geometry.pool_first(matrix_place(name)[1])
+        if shape.owner(name) != name:
+            pool = read_pool(self._folder, shape.owner(name)).to(self._device)
+        else:
+            metric = (
+                (None, self._hidden_covariance(shape.shared_by))
+                if shape.shared_by
+                else pool_metric(factors, pool_first, whole, scale)
+            )
+            pool = round_pool(factors, pool_first, self._plan.pool_bits(name), *metric)
+            result[pool_name(name)] = pool
+        bits = self._plan.choices[name].widths.own
+        return result | {name: round_coefficients(factors, pool_first, bits, whole, pool)}
+
+    def _hidden_covariance(self, matrices: tuple[str, ...]) -> torch.Tensor | None:
+        """The mean over their layers. Experts' neurons have nothing in common."""
+        statistics = self._statistics
+        if not statistics.calibration.tokens or not self._source.geometry.pool_along_hidden:
+            return None
+        total = torch.zeros((), device=self._device)
+        for layer, projection in map(matrix_place, matrices):
+            total = total + statistics.hidden_covariance(layer, projection)
+        return total[None] / len(matrices)

@@ -63,9 +63,22 @@ class Analysis:
     calibration_tokens: int
     unrelated_redundancy: float  # that of many experts with nothing in common
     layers: list[LayerProfile]
+    likeness: dict[str, list[list[float]]]  # by projection: of each layer's bases to each other's
     options: list[Prediction]  # for each reduction and precision
     best_by_size: list[Prediction]
     recommendation: str
+
+
+@dataclass(frozen=True)
+class TuningPoint:
+    tokens: int  # trained on so far
+    kl: float  # on the validation text
+
+
+@dataclass(frozen=True)
+class Tuning:
+    curve: list[TuningPoint]  # from the start
+    kl: float  # of the model as it was written
 
 
 @dataclass(frozen=True)
@@ -79,3 +92,4 @@ class Report:
     precision: str | None = None  # of an ONNX file
     parity: Agreement | None = None  # of the ONNX file with the checkpoint that it holds
     quality: Agreement | None = None  # of the ONNX file with the source
+    tuning: Tuning | None = None

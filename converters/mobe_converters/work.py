@@ -1,12 +1,23 @@
 """The folder that lets a killed run resume."""
 
+import hashlib
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 
+import torch
+
 from mobe_converters.files import exclusive, folder_bytes, scratch_folder, writing
+
+
+def fingerprint(tokens: torch.Tensor, *settings: object) -> str:
+    digest = hashlib.sha256(tokens.numpy().tobytes())
+    digest.update(json.dumps([version("mobe-export"), settings], default=str).encode())
+    return digest.hexdigest()[:16]
 
 
 class WorkFolder:

@@ -93,22 +93,40 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
   return result;
 }
 
+const int32_t* checked_index(const Tensor& usage, Shape shape, int64_t pool_blocks, Name name) {
+  const int32_t* index = data<int32_t>(usage, ElementType::kInt32, shape, name);
+  uint32_t largest = 0;  // unsigned, so that a negative index counts as huge
+  for (int32_t block : std::span(index, usage.shape[0] * usage.shape[1])) {
+    largest = std::max(largest, uint32_t(block));
+  }
+  if (largest >= pool_blocks) refuse(name, "points outside the pool");
+  return index;
+}
+
 Projection projection(std::span<const Tensor> inputs, int64_t experts, int64_t out, int64_t in,
-                      bool pool_first, int64_t group_size, const char* name) {
+                      bool pool_first, int64_t group_size, Activation activation,
+                      const char* name) {
   const auto own = inputs.first(kMatrixInputs), pool = inputs.subspan(kMatrixInputs, kMatrixInputs);
-  const Tensor& index = inputs[2 * kMatrixInputs];
+  const Tensor& usage = inputs[2 * kMatrixInputs];
   const int64_t panels = tiles_for(out), blocks = tiles_for(in);
   Projection result;
-  if (!pool[0] && !pool[1] && !pool[2] && !index) {
+  if (!pool[0] && !pool[1] && !pool[2] && !usage) {
     result.own = matrix(own, experts, panels, blocks, group_size, name, "");
     return result;
   }
-  const Name index_name{name, "", "index"};
-  const int64_t rank = axis(index, 1, index_name);
-  const int64_t size = axis(pool[0], pool_first ? 0 : 1, {name, "pool_", "weight"});
+  const Name usage_name{name, "", "usage"}, pool_name{name, "pool_", "weight"};
+  const int64_t columns = axis(usage, 1, usage_name);
+  const int64_t size = axis(pool[0], pool_first ? 0 : 1, pool_name);
   result.pool_first = pool_first;
-  result.rank_blocks = rank;
-  result.index = data<int32_t>(index, ElementType::kInt32, Shape{experts, rank}, index_name);
+  result.activation = activation;
+  if (activation == Activation::kAbsent) {
+    result.index = checked_index(usage, {experts, columns}, size, usage_name);
+  } else {
+    result.mixing = data<float>(usage, ElementType::kFloat, Shape{experts, columns}, usage_name);
+    result.bases = columns;
+    if (size % columns) refuse(pool_name, "does not hold " + std::to_string(columns) + " bases");
+  }
+  const int64_t rank = result.rank_blocks = result.mixing ? size / columns : columns;
   if (pool_first) {
     result.pool = matrix(pool, 0, size, blocks, group_size, name, "pool_");
     result.own = matrix(own, experts, panels, rank, group_size, name, "");
@@ -116,14 +134,7 @@ Projection projection(std::span<const Tensor> inputs, int64_t experts, int64_t o
     result.own = matrix(own, experts, rank, blocks, group_size, name, "");
     result.pool = matrix(pool, 0, panels, size, group_size, name, "pool_");
   }
-  if (result.pool.type != result.own.type) {
-    refuse({name, "pool_", "weight"}, "mixes weights of different types");
-  }
-  uint32_t largest = 0;  // unsigned, so that a negative index counts as huge
-  for (int32_t block : std::span(result.index, experts * rank)) {
-    largest = std::max(largest, uint32_t(block));
-  }
-  if (largest >= size) refuse(index_name, "points outside the pool");
+  if (result.pool.type != result.own.type) refuse(pool_name, "mixes weights of different types");
   return result;
 }
 
@@ -184,8 +195,8 @@ LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int6
           matrix(inputs.subspan(1), 0, tiles_for(out), tiles_for(in), group_size, "", "")};
 }
 
-ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width,
-                                 int64_t group_size) {
+ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size,
+                                 std::span<const Activation, 3> activations) {
   const Name hidden_name{"", "", "hidden"}, experts_name{"", "", "experts"};
   const Tensor &input = inputs[0], &chosen = inputs[1];
   ExpertsOperands result{};
@@ -208,14 +219,14 @@ ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width,
       refuse(experts_name, "holds " + std::to_string(expert) + ", which is not an expert");
     }
   }
-  const auto part = [&](size_t i) {
-    return inputs.subspan(3 + i * kProjectionInputs, kProjectionInputs);
+  const auto part = [&](size_t i, int64_t out, int64_t in, bool pool_first, const char* name) {
+    return projection(inputs.subspan(3 + i * kProjectionInputs, kProjectionInputs), result.experts,
+                      out, in, pool_first, group_size, activations[i], name);
   };
   const bool along_hidden = hidden >= width;
-  const int64_t experts = result.experts;
-  result.gate = projection(part(0), experts, width, hidden, along_hidden, group_size, "gate_");
-  result.up = projection(part(1), experts, width, hidden, along_hidden, group_size, "up_");
-  result.down = projection(part(2), experts, hidden, width, !along_hidden, group_size, "down_");
+  result.gate = part(0, width, hidden, along_hidden, "gate_");
+  result.up = part(1, width, hidden, along_hidden, "up_");
+  result.down = part(2, hidden, width, !along_hidden, "down_");
   if (result.up.own.type != result.gate.own.type || result.down.own.type != result.gate.own.type) {
     refuse({"", "", "the node"}, "mixes weights of different types");
   }

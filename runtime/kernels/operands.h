@@ -49,14 +49,20 @@ struct Matrix {
   int64_t tile_bytes() const { return bits * kPlaneBytes; }
 };
 
+enum class Activation { kAbsent, kNone, kSilu, kTanh };
+
 struct Projection {
   Matrix own;  // the experts' whole matrices, or their coefficients
   Matrix pool;
-  const int32_t* index = nullptr;  // [experts, rank_blocks]; null if not factored
-  int64_t rank_blocks = 0;
+  const int32_t* index = nullptr;  // [experts, rank_blocks], in the select form
+  const float* mixing = nullptr;   // [experts, bases], in the mix form
+  int64_t rank_blocks = 0, bases = 0;
+  Activation activation = Activation::kAbsent;
   bool pool_first = false;
 
-  bool factored() const { return index != nullptr; }
+  bool factored() const { return index || mixing; }
+  bool mixes_first() const { return mixing && pool_first; }
+  bool mixes_last() const { return mixing && !pool_first; }
   int64_t pool_blocks() const { return pool_first ? pool.panels : pool.blocks; }
   const int32_t* blocks_of(int64_t expert) const { return index + expert * rank_blocks; }
 };
@@ -105,6 +111,8 @@ constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs;
 // These throw std::invalid_argument, naming the input at fault.
 AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads, int64_t window);
 LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size);
-ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size);
+// `activations` are those of gate's, up's and down's bases.
+ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size,
+                                 std::span<const Activation, 3> activations);
 
 }  // namespace mobe

@@ -50,11 +50,22 @@ class Attributes {
     return value;
   }
 
+  // Empty if it is absent.
   std::string text(const char* name) const {
     char value[64];
     size_t size = sizeof value;
-    check(api_, ort::KernelInfoGetAttribute_string(api_)(info_, name, value, &size));
-    return value;
+    ort::Status* failure = ort::KernelInfoGetAttribute_string(api_)(info_, name, value, &size);
+    if (failure) ort::ReleaseStatus(api_)(failure);
+    return failure ? "" : value;
+  }
+
+  Activation activation(const char* name) const {
+    const std::string value = text(name);
+    if (value.empty()) return Activation::kAbsent;
+    if (value == "none") return Activation::kNone;
+    if (value == "silu") return Activation::kSilu;
+    if (value == "tanh") return Activation::kTanh;
+    throw std::invalid_argument(std::string("unknown ") + name + " " + value);
   }
 
  private:
@@ -145,18 +156,23 @@ struct Experts {
   static bool required(size_t i) { return i < 4; }
 
   explicit Experts(const Attributes& attributes)
-      : width(attributes.integer("width")), group_size(attributes.integer("group_size")) {
+      : width(attributes.integer("width")),
+        group_size(attributes.integer("group_size")),
+        basis_activations{attributes.activation("gate_basis_activation"),
+                          attributes.activation("up_basis_activation"),
+                          attributes.activation("down_basis_activation")} {
     const std::string activation = attributes.text("activation");
     if (activation != "silu") throw std::invalid_argument("unknown activation " + activation);
   }
 
   void compute(const Call& call) const {
     const auto inputs = call.inputs<kInputs>();
-    const ExpertsOperands operands = experts_operands(inputs, width, group_size);
+    const ExpertsOperands operands = experts_operands(inputs, width, group_size, basis_activations);
     cpu::experts(operands, call.output(inputs[0], operands.hidden), settings, call);
   }
 
   int64_t width, group_size;
+  std::array<Activation, 3> basis_activations;
   cpu::Settings settings = cpu::settings_from_environment();
 };
 

@@ -20,7 +20,7 @@ TILE = 32  # packed matrices are made of square tiles of this side
 
 # The operators' inputs, in order. runtime/kernels/operators.cpp reads the same.
 MATRIX_INPUTS = ("weight", "scale", "levels")
-PROJECTION_INPUTS = (*MATRIX_INPUTS, *(f"pool_{name}" for name in MATRIX_INPUTS), "index")
+PROJECTION_INPUTS = (*MATRIX_INPUTS, *(f"pool_{name}" for name in MATRIX_INPUTS), "usage")
 LINEAR_INPUTS = ("hidden", *MATRIX_INPUTS)
 ATTENTION_INPUTS = ("query", "key", "value", "past_key", "past_value", "last", "bias")
 EXPERTS_INPUTS = (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mobe_converters.calibration.documents import HELD_OUT, read_documents, read_file
-from mobe_converters.calibration.windows import calibration_windows
+from mobe_converters.calibration.windows import sampled_windows
 from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.sources import open_folder
 from mobe_runtime import MobeError
@@ -23,7 +23,7 @@ LINES = f"{json.dumps({'text': TEXT})}\n{json.dumps({'messages': CHAT})}\n"
 @pytest.fixture(scope="module")
 def windows(granite):
     metadata = read_metadata(open_folder(granite))
-    return lambda source, tokens=4096, seed=0: calibration_windows(
+    return lambda source, tokens=4096, seed=0: sampled_windows(
         str(source), metadata, 261, tokens, seed
     )
 

@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 from mobe_converters.factoring.factors import FactorShape
-from mobe_converters.factoring.fit import Problem
+from mobe_converters.factoring.fit import fit_bases
+from mobe_converters.factoring.joint import Joint
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.factoring.metric import (
     Trace,
@@ -13,7 +14,9 @@ from mobe_converters.factoring.metric import (
     measure_metrics,
     uniform_metric,
 )
+from mobe_converters.factoring.problem import Problem
 from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.options import ACTIVATIONS
 from mobe_converters.planning.prices import expert_prices
 
 CPU = torch.device("cpu")
@@ -33,9 +36,9 @@ def seeded():
 
 
 def fit(matrices, metric, steps=60, shape=SHAPE):
-    return Problem(matrices, metric).fit(
-        shape, steps, torch.Generator().manual_seed(0), torch.float32
-    )
+    problem, generator = Problem.of(matrices, metric), torch.Generator().manual_seed(0)
+    (bases,) = fit_bases(Joint.of(problem), shape, steps, generator, torch.float32)
+    return problem.complete(bases)
 
 
 def rebuilt(result, geometry):
@@ -128,7 +131,7 @@ def test_coefficients_take_no_rounding_from_a_bf16_fit():
     narrow = measure_metrics(trace, matrices, torch.bfloat16)["gate"]
     wide = replace(narrow, hidden=narrow.hidden.float(), neuron=narrow.neuron.float())
     factors = fit(matrices["gate"], narrow, steps=3).factors
-    exact = Problem(matrices["gate"], wide).complete(factors.pool, factors.index).factors
+    exact = Problem.of(matrices["gate"], wide).complete(factors.bases).factors
     torch.testing.assert_close(factors.coefficients, exact.coefficients)
 
 
@@ -153,7 +156,7 @@ def test_the_reported_error_is_the_true_one_and_beats_one_shared_svd(geometry, d
     stacked = (matrices if geometry.pool_along_hidden else matrices.mT).flatten(0, 1)
     energies = torch.linalg.svdvals(stacked).square()
     tail = float(energies[SHAPE.rank :].sum())
-    rough = Problem(matrices, metric).rough_error(SHAPE.rank).float()
+    rough = Problem.of(matrices, metric).rough_error(SHAPE.rank).float()
     assert float(rough.square().sum()) == pytest.approx(tail, rel=0.02)
     assert result.loss < 0.9 * tail
 
@@ -176,3 +179,31 @@ def test_all_zero_matrices_and_gradients_give_zeros():
     matrices["up"].zero_()
     metric = measure_metrics(trace, matrices, torch.float32)["up"]
     assert not fit(matrices["up"], metric, steps=3).factors.rebuild().any()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("geometry", [NARROW, WIDE])
+def test_the_mix_form_beats_one_basis_and_reports_its_true_error(geometry, activation):
+    matrices = torch.randn(geometry.shape("gate"))
+    metric = uniform_metric(geometry, CPU, torch.float32)
+    result = fit(matrices, metric, shape=replace(SHAPE, activation=activation))
+    error = float((rebuilt(result, geometry) - matrices).square().sum())
+    assert result.loss == pytest.approx(error, rel=0.01)
+    assert error < 0.9 * float(Problem.of(matrices, metric).rough_error(SHAPE.rank).square().sum())
+    weights = result.factors.bases.usage
+    assert (weights >= 0).all() and torch.allclose(weights.sum(1), torch.ones(8))
+
+
+@pytest.mark.parametrize("activation", [None, "tanh"])
+@pytest.mark.parametrize("geometry", [NARROW, WIDE])
+def test_steps_on_a_shared_pool_lower_every_layers_loss(geometry, activation):
+    layers = [ExpertLayer(geometry, *random_layer(geometry)[::-1], torch.float32) for _ in range(3)]
+    problems = [layer.problem("up") for layer in layers]
+    joint, shape = Joint.of(*problems), FactorShape(4, 4, 24, activation)
+
+    def losses(steps):
+        bases = fit_bases(joint, shape, steps, torch.Generator().manual_seed(0), torch.float32)
+        assert all(each.pool is bases[0].pool for each in bases)
+        return torch.tensor([p.complete(b).loss for p, b in zip(problems, bases, strict=True)])
+
+    assert (losses(40) < 0.7 * losses(0)).all()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from mobe_converters.checkpoints.mobe import matrix_name
+from mobe_converters.checkpoints.checkpoint import matrix_name
 from mobe_converters.checkpoints.sources import open_folder
 from mobe_converters.geometry import Geometry
 from mobe_converters.options import parse_size, size_text
@@ -69,7 +69,7 @@ def test_an_allocation_is_the_best_that_a_full_search_finds(prices, budget):
 def planner_with(folder, **prices):
     source = open_folder(folder)
     usual = dict.fromkeys(Planner(source).matrices, Price(rounding=1.0, factoring=1.0))
-    return Planner(source, usual | prices)
+    return Planner(source).priced(usual | prices)
 
 
 def test_the_first_layer_stays_whole_unless_it_is_far_the_cheapest(granite):

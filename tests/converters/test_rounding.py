@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mobe_converters.factoring.factors import Factors
-from mobe_converters.quantising.experts import Widths, round_factors
+from mobe_converters.factoring.factors import Bases, Factors
+from mobe_converters.quantising.experts import pool_metric, round_coefficients, round_pool
 from mobe_converters.quantising.grid import WIDTHS, grid
 from mobe_converters.quantising.rounding import Weighting, loss_per_distortion, round_matrices
 
@@ -65,17 +65,22 @@ def test_each_side_of_the_feedback_lowers_the_loss_as_predicted(bits):
 
 
 @pytest.mark.parametrize("pool_first", [True, False])
-def test_coefficients_make_up_for_the_rounding_of_the_pool(pool_first):
-    index = torch.tensor([[0, 1], [2, 1], [0, 3]], dtype=torch.int32)
-    factors = Factors(torch.randn(3, 64, 64), torch.randn(4, 32, 128), index)
+@pytest.mark.parametrize("activation", [None, "tanh"])
+def test_coefficients_make_up_for_the_rounding_of_the_pool(pool_first, activation):
+    usage = torch.rand(3, 2) if activation else torch.tensor([[0, 1], [2, 1], [0, 3]])
+    factors = Factors(torch.randn(3, 64, 64), Bases(torch.randn(4, 32, 128), usage, activation))
     long, short = covariances(3, 128), covariances(3, 64)
     whole = Weighting(long, short) if pool_first else Weighting(short, long)
-    rounded = round_factors(factors, pool_first, Widths(own=8, pool=3), whole, torch.ones(3))
+    pool = round_pool(
+        factors, pool_first, 3, *pool_metric(factors, pool_first, whole, torch.ones(3))
+    )
+    rounded = round_coefficients(factors, pool_first, 8, whole, pool), pool
     own, pool = (each.values() if pool_first else each.values().mT for each in rounded)
 
     def cost(coefficients):
         error = (
-            Factors(coefficients, pool.unflatten(0, (4, 32)), index).rebuild() - factors.rebuild()
+            Factors(coefficients, Bases(pool.unflatten(0, (4, 32)), usage, activation)).rebuild()
+            - factors.rebuild()
         )
         return loss(error, Weighting(long, short))
 

@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 
 import mobe_export
-from mobe_converters.calibration.windows import calibration_windows
+from mobe_converters.calibration.windows import sampled_windows
 from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.sources import open_folder
 from mobe_export.cli import main
@@ -42,7 +42,7 @@ def test_the_profiles_equal_what_transformers_and_numpy_give(analysis, granite, 
     model, metadata = tiny.reference(granite), read_metadata(open_folder(granite))
     experts, seen = model.model.layers[1].block_sparse_moe.experts, []
     experts.register_forward_hook(lambda _, inputs, output: seen.append(inputs[1]))
-    windows = calibration_windows(str(short_text), metadata, 261, 16_384, 0)
+    windows = sampled_windows(str(short_text), metadata, 261, 16_384, 0)
     expected = model(windows).logits.log_softmax(-1)
     profile = analysis.layers[1]
 
@@ -93,7 +93,7 @@ def test_the_page_stands_alone_and_keeps_a_name_as_text(
     page = Page(tmp_path / "r.html")
 
     assert name in page.text and not page.tags & {"script", "b", "link"}
-    assert str(tmp_path) not in page.text and len(page.links) == 4
+    assert str(tmp_path) not in page.text and len(page.links) == 5
     for link in page.links:
         image = base64.b64decode(link.removeprefix("data:image/svg+xml;base64,"), validate=True)
         assert ElementTree.fromstring(image).tag.endswith("svg")

@@ -13,25 +13,10 @@ from transformers import AutoModelForCausalLM
 
 import mobe_export
 from tests import tiny
+from tests.folders import contents, divergence, expanded, stored_tensors
 from tests.progress import Killed, Recorder
 
 pytestmark = pytest.mark.usefixtures("few_tokens")
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
-def stored_tensors(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-
-
-def divergence(original, other):
-    ids = torch.tensor(
-        [tiny.tokenizer().encode("The river rose in the night, and by morning " * 2)]
-    )
-    p, q = (tiny.reference(folder)(ids).logits.log_softmax(-1) for folder in (original, other))
-    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -51,9 +36,8 @@ def test_the_files_hold_that_many_fewer_parameters(variant, reduction, tmp_path)
 
 def test_calibration_gives_a_closer_model_than_none(granite, compressed, tmp_path):
     mobe_export.compress(granite, tmp_path / "blind", effort="fast", calibration="none")
-    mobe_export.expand(tmp_path / "blind", tmp_path / "blind-plain")
-    mobe_export.expand(compressed, tmp_path / "plain")
-    assert divergence(granite, tmp_path / "plain") < divergence(granite, tmp_path / "blind-plain")
+    original, blind = tiny.reference(granite), expanded(tmp_path / "blind")
+    assert divergence(original, expanded(compressed)) < divergence(original, blind)
 
 
 def test_the_checkpoint_has_a_version_a_record_and_bases_of_their_own(compressed, granite):
@@ -61,7 +45,7 @@ def test_the_checkpoint_has_a_version_a_record_and_bases_of_their_own(compressed
     assert config["format_version"] == 1
     assert config["record"]["source"]["name"] == granite.name
     options = {"reduction": 0.25, "effort": "fast", "calibration": "calibration.txt", "seed": 0}
-    assert config["record"]["options"] == options
+    assert config["record"]["options"] == options | {"form": "select", "share_bases": "layer"}
     for file in compressed.glob("*.safetensors"):
         assert {name.startswith("bases") for name in load_file(file)} == {file.name[0] == "b"}
     assert any(compressed.glob("bases-*"))

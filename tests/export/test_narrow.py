@@ -73,8 +73,12 @@ def test_max_size_is_never_passed_and_more_bytes_give_less_error(variant, option
     assert reports[0].quality.kl > 2 * reports[1].quality.kl > 4 * reports[2].quality.kl
 
 
-def test_the_largest_function_body_fits_a_layers_allowance():
-    layouts = [Layout(form, "int5", "int6") for form in (*[Form.POOL_FIRST] * 2, Form.POOL_LAST)]
+@pytest.mark.parametrize("activation", ["", "silu"])
+def test_the_largest_function_body_fits_a_layers_allowance(activation):
+    layouts = [
+        Layout(form, "int5", "int6", activation)
+        for form in (*[Form.POOL_FIRST] * 2, Form.POOL_LAST)
+    ]
     nodes = 7_000
     assert ir.to_proto(experts_function(layouts)).ByteSize() + nodes < sizes._GRAPH_BYTES_PER_LAYER
 

@@ -5,11 +5,13 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from mobe_converters.factoring.factors import Factors
+from mobe_converters.factoring.factors import Bases, Factors
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
 from mobe_converters.onnx_export.packing import pack, pack_projection
+
+ACTIVATE = {"silu": lambda x: x * (1 + np.tanh(x / 2)) / 2, "tanh": np.tanh, "none": lambda x: x}
 
 
 def _build(folder, inputs, add_node):
@@ -43,18 +45,22 @@ def experts_model(folder, stored, geometry, precision):
     return _build(folder, inputs, lambda graph: graph.experts("moe", inputs, packed, geometry))
 
 
-def random_experts(geometry, factored, block=32, rank_blocks=2, pool_blocks=5):
+def random_experts(geometry, factored, block=32, rank_blocks=2, pool_blocks=5, activation=None):
+    """With an activation, `pool_blocks` counts bases."""
     stored = {}
     for name in PROJECTIONS:
         shape = geometry.shape(name)
         stored[name] = torch.randn(shape) / shape[2] ** 0.5
         if name in factored:
             rank = block * rank_blocks
-            stored[name] = Factors(
-                torch.randn(geometry.experts, geometry.short, rank) / rank**0.5,
-                torch.randn(pool_blocks, block, geometry.long) / shape[2] ** 0.5,
-                torch.randint(pool_blocks, (geometry.experts, rank_blocks), dtype=torch.int32),
-            )
+            own = torch.randn(geometry.experts, geometry.short, rank) / rank**0.5
+            if activation:
+                pool = 2 * torch.randn(pool_blocks * rank_blocks, block, geometry.long)
+                usage = torch.randn(geometry.experts, pool_blocks).softmax(1)
+            else:
+                pool = torch.randn(pool_blocks, block, geometry.long)
+                usage = torch.randint(pool_blocks, (geometry.experts, rank_blocks)).int()
+            stored[name] = Factors(own / shape[2] ** 0.5, Bases(pool, usage, activation))
     return stored
 
 
@@ -74,14 +80,18 @@ def reference_experts(stored, geometry, feed):
         value = stored[name]
         if not isinstance(value, Factors):
             return value.double().numpy()
-        rows = value.pool.double().numpy()[value.index.numpy()]
+        pool, usage = value.bases.pool.double().numpy(), value.bases.usage.numpy()
+        if value.bases.activation:
+            rows = ACTIVATE[value.bases.activation](usage @ pool.reshape(usage.shape[1], -1))
+        else:
+            rows = pool[usage]
         matrices = value.coefficients.double().numpy() @ rows.reshape(len(rows), -1, geometry.long)
         turned = (name == "down") == (geometry.hidden >= geometry.width)
         return matrices.swapaxes(1, 2) if turned else matrices
 
     hidden = feed["hidden"][0].astype(np.float64)
     gate, up = (hidden @ dense(name).swapaxes(1, 2) for name in ("gate", "up"))
-    outputs = (gate * (1 + np.tanh(gate / 2)) / 2 * up) @ dense("down").swapaxes(1, 2)
+    outputs = (ACTIVATE["silu"](gate) * up) @ dense("down").swapaxes(1, 2)
     picked = outputs[feed["experts"][0], np.arange(len(hidden))[:, None]]
     return (picked * feed["routing"][0, :, :, None]).sum(1)[None]
 

@@ -12,9 +12,13 @@ from tests.parity import open_session
 GEOMETRY = Geometry(experts=6, top_k=2, hidden=100, width=70)
 
 
+both_forms = pytest.mark.parametrize("model", [None, "silu"], indirect=True)
+
+
 @pytest.fixture
-def model(tmp_path):
-    return experts_model(tmp_path, random_experts(GEOMETRY, PROJECTIONS), GEOMETRY, "int4")
+def model(request, tmp_path):
+    stored = random_experts(GEOMETRY, PROJECTIONS, activation=getattr(request, "param", None))
+    return experts_model(tmp_path, stored, GEOMETRY, "int4")
 
 
 def assert_refused(model, cause, **changes):
@@ -32,6 +36,7 @@ def edited(model, name, change):
     return copy
 
 
+@both_forms
 @pytest.mark.parametrize("name", EXPERTS_INPUTS[3:])
 def test_any_weight_cut_along_any_axis_or_retyped(model, name):
     projection = name.split("_")[0]
@@ -42,6 +47,7 @@ def test_any_weight_cut_along_any_axis_or_retyped(model, name):
     assert_refused(edited(model, name, lambda array: array.flatten()[0]), projection)
 
 
+@both_forms
 @pytest.mark.parametrize("name", EXPERTS_INPUTS[4:])
 def test_any_missing_weight(model, name):
     model.graph.node[0].input[EXPERTS_INPUTS.index(name)] = ""
@@ -61,7 +67,7 @@ def test_an_index_outside_the_pool(model, block):
         index[-1, -1] = block
         return index
 
-    assert_refused(edited(model, "down_index", change), "down_index points outside the pool")
+    assert_refused(edited(model, "down_usage", change), "down_usage points outside the pool")
 
 
 @pytest.mark.parametrize("expert", [-1, 6, 2**40])
@@ -97,3 +103,9 @@ def test_a_wrong_attribute(model, name, value, cause):
 def test_an_unknown_setting(model, variable, monkeypatch):
     monkeypatch.setenv(variable, "fastest")
     assert_refused(model, variable)
+
+
+@pytest.mark.parametrize("model", ["silu"], indirect=True)
+@pytest.mark.parametrize(("value", "cause"), [("gelu", "gelu"), ("", "up_usage has the wrong")])
+def test_a_wrong_activation_of_the_bases(model, value, cause):
+    test_a_wrong_attribute(model, "up_basis_activation", value, cause)

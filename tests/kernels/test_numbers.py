@@ -12,6 +12,7 @@ from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
 from mobe_converters.onnx_export.packing import pack, pack_rounded
+from mobe_converters.options import ACTIVATIONS
 from mobe_converters.quantising.grid import WIDTHS, Rounded, grid
 from mobe_runtime import MobeError
 from tests.kernels.nodes import (
@@ -38,7 +39,7 @@ def run(model, feed, **options):
     return open_session(model.SerializeToString(), **options).run(None, feed)[0]
 
 
-def check_random_layers(tmp_path, precision, **options):
+def check_random_layers(tmp_path, precision, mixed=False, **options):
     shapes = random.Random(0)
     for factored, wide in itertools.product(FORMS, (False, True)):
         sizes = sorted([shapes.randint(20, 150), shapes.randint(20, 150)], reverse=not wide)
@@ -46,6 +47,9 @@ def check_random_layers(tmp_path, precision, **options):
         geometry = Geometry(experts, shapes.randint(1, experts), *sizes)
         blocks = shapes.choice([32, 32, 13]), shapes.randint(1, 4), shapes.randint(1, 9)
         stored = random_experts(geometry, factored, *blocks)
+        for name in factored if mixed else ():
+            activation = shapes.choice([*ACTIVATIONS, *ACTIVATIONS, None])
+            stored[name] = random_experts(geometry, [name], *blocks, activation)[name]
         model = experts_model(tmp_path, stored, geometry, precision)
         session = open_session(model.SerializeToString(), **options)
         for tokens in TOKEN_COUNTS:
@@ -63,8 +67,21 @@ def test_experts_equal_the_reference(instruction_set, precision, way, tmp_path, 
 
 
 @every_precision
-def test_function_body_equals_the_reference(precision, tmp_path):
-    check_random_layers(tmp_path, precision, library=False)
+def test_mixed_experts_equal_the_reference(instruction_set, precision, tmp_path):
+    check_random_layers(tmp_path, precision, mixed=True)
+
+
+@every_precision
+@pytest.mark.parametrize("mixed", [False, True])
+def test_function_body_equals_the_reference(precision, mixed, tmp_path):
+    check_random_layers(tmp_path, precision, mixed, library=False)
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_bases_of_every_width_are_mixed_as_the_function_body_mixes_them(bits, tmp_path):
+    stored = random_experts(GEOMETRY, PROJECTIONS, activation="silu")
+    model, feed = experts_model(tmp_path, stored, GEOMETRY, f"int{bits}"), random_feed(GEOMETRY, 9)
+    assert relative_error(run(model, feed), run(model, feed, library=False)) < TOLERANCE["int8"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
@@ -151,8 +168,10 @@ def test_all_tokens_on_one_expert_and_no_tokens(way, tmp_path, monkeypatch):
     assert run(model, random_feed(GEOMETRY, 0)).shape == (1, 0, GEOMETRY.hidden)
 
 
-def test_threads_and_concurrent_callers_change_no_bit(tmp_path):
-    model = experts_model(tmp_path, random_experts(GEOMETRY, PROJECTIONS), GEOMETRY, "int8")
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_threads_and_concurrent_callers_change_no_bit(activation, tmp_path):
+    stored = random_experts(GEOMETRY, PROJECTIONS, activation=activation)
+    model = experts_model(tmp_path, stored, GEOMETRY, "int8")
     feeds = [random_feed(GEOMETRY, tokens) for tokens in TOKEN_COUNTS * 4]
     session = open_session(model.SerializeToString(), threads=3)
     with ThreadPoolExecutor(4) as callers:

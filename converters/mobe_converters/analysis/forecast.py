@@ -1,7 +1,8 @@
 """What each reduction, precision and size should give, and which to choose."""
 
 from mobe_converters.analysis.survey import Survey
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name
+from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.options import DEFAULT_PRECISION, DEFAULT_REDUCTION, parse_size, size_text
 from mobe_converters.planning.planner import Planner, precision_flags
 from mobe_converters.planning.reduction import TOLERANCE
@@ -53,6 +54,10 @@ def forecast(source: Checkpoint, planner: Planner, survey: Survey, tokens: int) 
         calibration_tokens=tokens,
         unrelated_redundancy=planner.rank / source.geometry.long,
         layers=survey.profiles,
+        likeness={
+            name: survey.likeness([matrix_name(layer, name) for layer in source.moe_layers])
+            for name in PROJECTIONS
+        },
         options=options,
         best_by_size=best,
         recommendation=_recommendation(planner, options, best),

@@ -1,12 +1,15 @@
 """One pass over the layers, for the prices of their matrices and their profiles."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mobe_converters.analysis.profiles import profile
+import numpy as np
+
+from mobe_converters.analysis.profiles import Spectrum, profile
 from mobe_converters.calibration.statistics import Statistics
+from mobe_converters.checkpoints.checkpoint import matrix_name
 from mobe_converters.checkpoints.linears import linears
-from mobe_converters.checkpoints.mobe import matrix_name
 from mobe_converters.files import read_json, write_json
 from mobe_converters.planning.prices import Price, expert_prices, linear_price
 from mobe_converters.progress import Progress
@@ -17,10 +20,17 @@ from mobe_converters.reports import LayerProfile
 class Survey:
     prices: dict[str, Price]  # by the matrix's name
     profiles: list[LayerProfile]
+    sketches: dict[str, list[float]]  # of each projection's one best basis, by the matrix's name
+
+    def likeness(self, matrices: Sequence[str]) -> list[list[float]]:
+        """Between their bases: 1 for the same, and about 0 for unrelated ones."""
+        sketches = np.array([self.sketches[name] for name in matrices], ndmin=2)
+        products: list[list[float]] = (sketches @ sketches.T).round(3).tolist()
+        return products[: len(matrices)]
 
 
 def _survey_layer(statistics: Statistics, layer: int | None, rank: int | None) -> dict[str, Any]:
-    source, profiles = statistics.source, []
+    source, profiles, sketches = statistics.source, [], {}
     prices = {
         linear.name: linear_price(linear.weight(source), statistics.metric(linear))
         for linear in linears(source, layer)
@@ -29,9 +39,12 @@ def _survey_layer(statistics: Statistics, layer: int | None, rank: int | None) -
         experts = statistics.experts(layer)
         for name, price in expert_prices(experts, rank).items():
             prices[matrix_name(layer, name)] = price
-        if rank and experts.trace:
-            profiles.append(profile(layer, experts, rank))
-    return asdict(Survey(prices, profiles))
+        spectra = {name: Spectrum(experts, name, rank) for name in experts.matrices if rank}
+        for name, spectrum in spectra.items():
+            sketches[matrix_name(layer, name)] = spectrum.sketch.tolist()
+        if spectra and experts.trace:
+            profiles.append(profile(layer, experts, spectra))
+    return asdict(Survey(prices, profiles, sketches))
 
 
 def survey(statistics: Statistics, rank: int | None, progress: Progress) -> Survey:
@@ -47,4 +60,5 @@ def survey(statistics: Statistics, rank: int | None, progress: Progress) -> Surv
     return Survey(
         {name: Price(**price) for part in parts for name, price in part["prices"].items()},
         [LayerProfile(**fields) for part in parts for fields in part["profiles"]],
+        {name: sketch for part in parts for name, sketch in part["sketches"].items()},
     )

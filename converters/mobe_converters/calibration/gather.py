@@ -16,7 +16,7 @@ from mobe_converters.factoring.metric import (
     measure_linear_metric,
 )
 from mobe_converters.files import write_tensors
-from mobe_converters.layerwise import LayerwiseModel
+from mobe_converters.layerwise import LayerwiseModel, sample
 from mobe_converters.progress import Progress
 from mobe_runtime.errors import MobeError
 
@@ -123,10 +123,7 @@ def _loss_gradient(
             hidden = model.place(state[None]).requires_grad_()
             logits = model.logits(hidden)[0]
             error = logits.detach().softmax(-1)
-            cumulative = error.cumsum(-1)
-            draws = torch.rand(len(error), 1, generator=generator).to(error.device)
-            labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
-            error[torch.arange(len(error)), labels[:, 0].clamp(max=error.shape[1] - 1)] -= 1
+            error[torch.arange(len(error)), sample(error, generator)[:, 0]] -= 1
             result[window] = torch.autograd.grad(logits, hidden, error)[0][0]
             size = error.norm(dim=1, keepdim=True) * model.checkpoint.decoder.logit_scale
             head[window] = calls.pop().inputs[0].detach()[0] * size

@@ -1,26 +1,24 @@
 """All that calibration tells of a checkpoint, a layer at a time."""
 
-import hashlib
-import json
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from mobe_converters.calibration.gather import Traces
-from mobe_converters.calibration.windows import calibration_windows
-from mobe_converters.checkpoints.checkpoint import CONFIG_FILE, Checkpoint
+from mobe_converters.calibration.windows import sampled_windows
+from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.linears import Linear
 from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.devices import fast_dtype
 from mobe_converters.factoring.layer import ExpertLayer
-from mobe_converters.factoring.metric import LinearMetric
+from mobe_converters.factoring.metric import LinearMetric, hidden_covariance
 from mobe_converters.files import writing
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.layerwise import LayerwiseModel
 from mobe_converters.options import EFFORTS, NO_CALIBRATION, CompressOptions
 from mobe_converters.progress import Progress
+from mobe_converters.work import fingerprint
 
 
 class Calibration:
@@ -34,7 +32,7 @@ class Calibration:
         metadata = read_metadata(source)
         self._windows = torch.empty(0, 0, dtype=torch.long)
         if needed and options.calibration != NO_CALIBRATION:
-            self._windows = calibration_windows(
+            self._windows = sampled_windows(
                 options.calibration,
                 metadata,
                 source.config.vocab_size,
@@ -45,17 +43,8 @@ class Calibration:
 
     def fingerprint(self, *settings: object) -> str:
         """Changes with anything that could change the result."""
-        source = self.source
-        files = [source.folder / CONFIG_FILE, *source.store.files, *source.companions()]
-        # Hashing the weights would take as long as a pass over them. No write leaves ctime as is.
-        stamps = [
-            (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            for file, status in ((file, file.stat()) for file in files)
-        ]
         settings += (asdict(self.options), asdict(self.effort), self.device.type, self.dtype)
-        digest = hashlib.sha256(self._windows.numpy().tobytes())
-        digest.update(json.dumps([version("mobe-export"), stamps, settings], default=str).encode())
-        return digest.hexdigest()[:16]
+        return fingerprint(self._windows, self.source.stamps(), *settings)
 
     @property
     def disk_bytes(self) -> int:
@@ -87,6 +76,9 @@ class Statistics:
         }
         trace = self._traces.trace(layer, calibration.device) if calibration.tokens else None
         return ExpertLayer(source.geometry, matrices, trace, calibration.dtype)
+
+    def hidden_covariance(self, layer: int, projection: str) -> torch.Tensor:
+        return hidden_covariance(self._traces.trace(layer, self.calibration.device), projection)
 
     def metric(self, linear: Linear) -> LinearMetric | None:
         calibration = self.calibration

@@ -12,14 +12,15 @@ from mobe_runtime.contract import Metadata
 from mobe_runtime.errors import MobeError
 from mobe_runtime.text import TextCodec
 
-_WINDOW = 512
+WINDOW = 512
 _FEWEST_TOKENS = 32
+_AMPLE_TOKENS = 2**20
 _MOST_EVALUATED = 2**20  # each token's hidden state stays in memory
 _CHARACTERS_PER_TOKEN = 12  # well above any real text's
-_TEMPLATE_DATE = datetime(2025, 1, 1)  # chat templates print the date; results must not vary by it
+TEMPLATE_DATE = datetime(2025, 1, 1)  # chat templates print the date; results must not vary by it
 
 
-def _plain(document: Document) -> str:
+def plain_text(document: Document) -> str:
     if isinstance(document, str):
         return document
     return "\n\n".join(message["content"] for message in document)
@@ -32,7 +33,7 @@ def _sample(documents: Iterable[Document], tokens: int, seed: int) -> list[Docum
     kept: list[tuple[float, int, int, Document]] = []
     total = 0
     for number, document in enumerate(documents):
-        if size := len(_plain(document).strip()):
+        if size := len(plain_text(document).strip()):
             cut = document[:characters] if isinstance(document, str) else document
             heapq.heappush(kept, (-generator.random(), number, size, cut))
             total += size
@@ -48,9 +49,9 @@ def _windows(
     stream: list[int] = []
     for document in documents:
         if isinstance(document, list) and codec.has_chat_template:
-            stream += codec.encode_chat(document, reply=False, now=_TEMPLATE_DATE)
+            stream += codec.encode_chat(document, reply=False, now=TEMPLATE_DATE)
         else:
-            stream += codec.encode(_plain(document)) + metadata.stop_tokens[-1:]
+            stream += codec.encode(plain_text(document)) + metadata.stop_tokens[-1:]
         if len(stream) >= tokens:
             break
     if max(stream, default=0) >= vocabulary:
@@ -58,20 +59,26 @@ def _windows(
             f"tokenizer.json gives the token {max(stream)}, but vocab_size in config.json is "
             f"{vocabulary}. They are from different models."
         )
-    length = max(1, min(_WINDOW, metadata.context_length, len(stream), tokens))
+    length = max(1, min(WINDOW, metadata.context_length, len(stream), tokens))
     count = min(len(stream), tokens) // length
     return torch.tensor(stream[: count * length], dtype=torch.long).view(count, length)
 
 
-def calibration_windows(
-    source: str | None, metadata: Metadata, vocabulary: int, tokens: int, seed: int
+def sampled_windows(
+    source: str | None,
+    metadata: Metadata,
+    vocabulary: int,
+    tokens: int,
+    seed: int,
+    option: str = "--calibration",
 ) -> torch.Tensor:
     """[windows, length], of `tokens` tokens in all or as many as the source has."""
-    windows = _windows(_sample(read_documents(source), tokens, seed), metadata, vocabulary, tokens)
+    documents = _sample(read_documents(source, option), tokens, seed)
+    windows = _windows(documents, metadata, vocabulary, tokens)
     if windows.numel() < _FEWEST_TOKENS:
         raise MobeError(
-            f"--calibration {source} has only {windows.numel()} tokens of text. "
-            f"About {tokens:,} serve best."
+            f"{option} {source} has only {windows.numel()} tokens of text. "
+            f"About {min(tokens, _AMPLE_TOKENS):,} serve best."
         )
     return windows
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
 from mobe_converters.checkpoints.store import FLOAT_TYPES, TensorStore
-from mobe_converters.factoring.factors import Factors
+from mobe_converters.factoring.factors import Factors, FactorShape
 from mobe_converters.families import find_family
 from mobe_converters.files import writing
 from mobe_converters.geometry import PROJECTIONS, Geometry
@@ -41,6 +41,17 @@ def layer_prefix(layer: int) -> str:
     return f"model.layers.{layer}"
 
 
+def matrix_name(layer: int, projection: str) -> str:
+    """Of one projection of a layer's routed experts."""
+    return f"{layer_prefix(layer)}.experts.{projection}"
+
+
+def matrix_place(name: str) -> tuple[int, str]:
+    """The inverse of `matrix_name`."""
+    *_, layer, _, projection = name.split(".")
+    return int(layer), projection
+
+
 class Checkpoint(ABC):
     """Opening one checks every tensor's name, shape and type, and reads no weights."""
 
@@ -49,6 +60,7 @@ class Checkpoint(ABC):
         self.settings = settings  # the plain model's config.json
         self.family = find_family(settings, folder / CONFIG_FILE)
         self.store = TensorStore(folder)
+        self.factor_shapes: dict[str, FactorShape] = {}  # by the matrix's name
         try:
             self.config = AutoConfig.for_model(**settings)
             self._require_plausible_depth()
@@ -120,7 +132,8 @@ class Checkpoint(ABC):
 
     @property
     def parameters(self) -> int:
-        return self.original_parameters
+        saved = sum(shape.saving(self.geometry) for shape in self.factor_shapes.values())
+        return self.original_parameters - round(saved)
 
     @property
     def weight_bytes(self) -> int:
@@ -167,6 +180,10 @@ class Checkpoint(ABC):
     def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
         """As stored: whole, [experts, out, in], or factored."""
 
+    def usage(self, matrix: str) -> torch.Tensor:
+        """How a factored matrix's experts use their pool."""
+        raise KeyError(matrix)
+
     def require_finite(self, progress: Progress) -> None:
         """Reads every weight, which takes seconds where fitting them takes an hour."""
         progress.start("Reading", len(self.layers) + 1)
@@ -188,6 +205,17 @@ class Checkpoint(ABC):
 
     def companions(self) -> list[Path]:
         return [self.folder / name for name in COMPANION_FILES if (self.folder / name).is_file()]
+
+    def stamps(self) -> list[tuple[str, int, int, int]]:
+        """They change with any of its files, since no write leaves ctime as it is.
+
+        Hashing the weights would take as long as a pass over them.
+        """
+        files = [self.folder / CONFIG_FILE, *self.store.files, *self.companions()]
+        return [
+            (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            for file, status in ((file, file.stat()) for file in files)
+        ]
 
     def copy_companions(self, folder: Path) -> None:
         for file in self.companions():

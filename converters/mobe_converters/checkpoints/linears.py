@@ -33,6 +33,11 @@ class Linear:
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         return [checkpoint.shapes[name][0] for name in self.tensors]
 
+    def rows(self, checkpoint: Checkpoint, tensor: str) -> slice:
+        """Where one of its tensors lies."""
+        first = sum(self.sizes(checkpoint)[: self.tensors.index(tensor)])
+        return slice(first, first + checkpoint.shapes[tensor][0])
+
     def shape(self, checkpoint: Checkpoint) -> tuple[int, int]:
         return sum(self.sizes(checkpoint)), checkpoint.shapes[self.tensors[0]][1]
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
@@ -52,3 +53,8 @@ def read_metadata(checkpoint: Checkpoint) -> Metadata:
         sampling=sampling,
         context_length=checkpoint.config.max_position_embeddings,
     )
+
+
+def token_table(metadata: Metadata) -> dict[str, int]:
+    tokens: dict[str, int] = Tokenizer.from_str(metadata.tokenizer).get_vocab()
+    return tokens

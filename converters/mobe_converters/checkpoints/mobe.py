@@ -1,17 +1,24 @@
 """The MoBE checkpoint: its reader and its writer. docs/formats.md describes it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
-from mobe_converters.checkpoints.checkpoint import CONFIG_FILE, Checkpoint, layer_prefix
+from mobe_converters.checkpoints.checkpoint import (
+    CONFIG_FILE,
+    Checkpoint,
+    matrix_name,
+    matrix_place,
+)
 from mobe_converters.checkpoints.store import write_index
-from mobe_converters.factoring.factors import Factors, FactorShape
-from mobe_converters.files import write_json, write_tensors
+from mobe_converters.factoring.factors import Bases, Factors, FactorShape
+from mobe_converters.files import write_json, write_tensors, writing
 from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.options import ACTIVATIONS
 from mobe_runtime.contract import TILE
 from mobe_runtime.errors import MobeError
 
@@ -19,10 +26,6 @@ from mobe_runtime.errors import MobeError
 # with random experts.
 MODEL_TYPE = "mobe"
 FORMAT_VERSION = 1
-
-
-def matrix_name(layer: int, projection: str) -> str:
-    return f"{layer_prefix(layer)}.experts.{projection}"
 
 
 def base_settings(config: Mapping[str, Any], path: Path | str) -> dict[str, Any]:
@@ -40,12 +43,43 @@ def base_settings(config: Mapping[str, Any], path: Path | str) -> dict[str, Any]
     return dict(config["base_config"])
 
 
+def usage_name(matrix: str, activation: str | None) -> str:
+    return f"{matrix}.mixing" if activation else f"{matrix}.index"
+
+
+def _pool_name(matrix: str, shape: FactorShape) -> str:
+    return f"bases.{shape.owner(matrix)}"
+
+
+def _describe(matrix: str, shape: FactorShape) -> dict[str, Any]:
+    form = {"form": "mix", "activation": shape.activation} if shape.activation else {}
+    sizes = {key: getattr(shape, key) for key in ("block", "rank_blocks", "pool_blocks")}
+    return {"form": "select", "pool": _pool_name(matrix, shape)} | form | sizes
+
+
+def _described(description: Any) -> tuple[str, FactorShape] | None:
+    """The pool's name and the shape, unless the entry is damaged."""
+    match description:
+        case {
+            "form": form,
+            "pool": str(pool),
+            "block": int(block),
+            "rank_blocks": int(rank_blocks),
+            "pool_blocks": int(pool_blocks),
+        } if 0 < block <= TILE and 0 < rank_blocks <= pool_blocks:
+            activation = description.get("activation")
+            if form == "select":
+                return pool, FactorShape(block, rank_blocks, pool_blocks)
+            if form == "mix" and activation in ACTIVATIONS and not pool_blocks % rank_blocks:
+                return pool, FactorShape(block, rank_blocks, pool_blocks, activation)
+    return None
+
+
 class MobeCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
-        super().__init__(folder, base_settings(config, folder / CONFIG_FILE))
+    def __init__(self, folder: Path, settings: dict[str, Any], config: Mapping[str, Any]) -> None:
+        super().__init__(folder, settings)
         self.record: dict[str, Any] = config["record"]
         self._pools: dict[str, str] = {}  # each factored matrix's pool, by name
-        self.factor_shapes: dict[str, FactorShape] = {}
         for layer in self.moe_layers:
             for projection in PROJECTIONS:
                 name = matrix_name(layer, projection)
@@ -53,55 +87,55 @@ class MobeCheckpoint(Checkpoint):
                     self._open_factors(name, config["factored"][name])
                 else:
                     self.store.require({f"{name}.weight": self.geometry.shape(projection)})
+        for name, pool in self._pools.items():
+            users = tuple(user for user, used in self._pools.items() if used == pool)
+            if len({matrix_place(user)[1] for user in users}) > 1:
+                raise MobeError(f"{folder / CONFIG_FILE} gives the pool {pool} to two projections.")
+            if len(users) > 1:
+                self.factor_shapes[name] = replace(self.factor_shapes[name], shared_by=users)
 
     def _open_factors(self, name: str, description: Any) -> None:
-        geometry = self.geometry
-        match description:
-            case {
-                "form": "select",
-                "pool": str(pool),
-                "block": int(block),
-                "rank_blocks": int(rank_blocks),
-                "pool_blocks": int(pool_blocks),
-            } if 0 < block <= TILE and 0 < rank_blocks <= pool_blocks:
-                shape = FactorShape(block, rank_blocks, pool_blocks)
-            case _:
-                raise MobeError(f"{self.folder / CONFIG_FILE} has a damaged entry for {name}.")
+        if not (described := _described(description)):
+            raise MobeError(f"{self.folder / CONFIG_FILE} has a damaged entry for {name}.")
+        geometry, (pool, shape) = self.geometry, described
         self.store.require(
             {
                 f"{name}.coefficients": (geometry.experts, geometry.short, shape.rank),
-                pool: (pool_blocks, block, geometry.long),
+                pool: (shape.pool_blocks, shape.block, geometry.long),
             }
         )
-        self.store.require({f"{name}.index": (geometry.experts, rank_blocks)}, integer=True)
-        self._pools[name] = pool
-        self.factor_shapes[name] = shape
+        usage = {usage_name(name, shape.activation): (geometry.experts, shape.usage_size)}
+        self.store.require(usage, integer=not shape.activation)
+        self._pools[name], self.factor_shapes[name] = pool, shape
 
-    @property
-    def parameters(self) -> int:
-        saved = sum(shape.saving(self.geometry) for shape in self.factor_shapes.values())
-        return self.original_parameters - saved
+    def usage(self, matrix: str) -> torch.Tensor:
+        shape = self.factor_shapes[matrix]
+        name = usage_name(matrix, shape.activation)
+        usage = self.store.read(name)
+        if shape.activation:
+            return usage.float()
+        if usage.min() < 0 or usage.max() >= shape.pool_blocks:
+            raise MobeError(f"The tensor {name} in {self.folder} points outside its pool.")
+        return usage
+
+    def bases(self, matrix: str) -> Bases:
+        activation = self.factor_shapes[matrix].activation
+        return Bases(self.store.read(self._pools[matrix]), self.usage(matrix), activation)
 
     def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
         name = matrix_name(layer, projection)
         if name not in self._pools:
             return self.store.read(f"{name}.weight")
-        pool, index = self.store.read(self._pools[name]), self.store.read(f"{name}.index")
-        if index.min() < 0 or index.max() >= len(pool):
-            raise MobeError(f"The tensor {name}.index in {self.folder} points outside its pool.")
-        return Factors(self.store.read(f"{name}.coefficients"), pool, index)
-
-
-def _pool_name(matrix: str) -> str:
-    return f"bases.{matrix}"
+        return Factors(self.store.read(f"{name}.coefficients"), self.bases(name))
 
 
 class MobeWriter:
     """Writes a checkpoint a layer at a time. Each finished layer is a point to resume from."""
 
-    def __init__(self, source: Checkpoint, folder: Path) -> None:
-        self._source = source
-        self._folder = folder
+    def __init__(self, source: Checkpoint, folder: Path, shapes: Mapping[str, FactorShape]) -> None:
+        self._source, self._folder, self._shapes = source, folder, shapes
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
 
     @property
     def finished(self) -> bool:
@@ -116,12 +150,15 @@ class MobeWriter:
         pools = {}
         for projection in PROJECTIONS if layer in self._source.moe_layers else ():
             name = matrix_name(layer, projection)
-            if factors := factored.get(projection):
-                tensors[f"{name}.coefficients"] = factors.coefficients
-                tensors[f"{name}.index"] = factors.index
-                pools[_pool_name(name)] = factors.pool
+            experts = factored.get(projection) or self._source.experts(layer, projection)
+            if isinstance(experts, Factors):
+                shape = self._shapes[name]
+                tensors[f"{name}.coefficients"] = experts.coefficients
+                tensors[usage_name(name, shape.activation)] = experts.bases.usage
+                if shape.owner(name) == name:
+                    pools[_pool_name(name, shape)] = experts.bases.pool
             else:
-                tensors[f"{name}.weight"] = self._source.dense_experts(layer, projection)
+                tensors[f"{name}.weight"] = experts
         if pools:
             write_tensors(self._bases(layer), pools)
         write_tensors(self._folder / self._source.shard_name(layer), tensors)
@@ -129,20 +166,17 @@ class MobeWriter:
     def _bases(self, layer: int) -> Path:
         return self._folder / f"bases-{layer:05d}.safetensors"
 
-    def factored(self, layer: int) -> dict[str, Factors]:
-        """As `write_layer` was given it."""
-        pools = load_file(self._bases(layer)) if self._bases(layer).exists() else {}
-        tensors = load_file(self._folder / self._source.shard_name(layer)) if pools else {}
-        names = {projection: matrix_name(layer, projection) for projection in PROJECTIONS}
-        return {
-            projection: Factors(
-                tensors[f"{name}.coefficients"], pools[_pool_name(name)], tensors[f"{name}.index"]
-            )
-            for projection, name in names.items()
-            if _pool_name(name) in pools
-        }
+    def factors(self, layer: int, projection: str) -> Factors | None:
+        """As `write_layer` was given them."""
+        name = matrix_name(layer, projection)
+        if not (shape := self._shapes.get(name)):
+            return None
+        tensors = load_file(self._folder / self._source.shard_name(layer))
+        pool = load_file(self._bases(matrix_place(shape.owner(name))[0]))[_pool_name(name, shape)]
+        bases = Bases(pool, tensors[usage_name(name, shape.activation)], shape.activation)
+        return Factors(tensors[f"{name}.coefficients"], bases)
 
-    def finish(self, shapes: Mapping[str, FactorShape], record: dict[str, Any]) -> None:
+    def finish(self, record: dict[str, Any]) -> None:
         source = self._source
         write_tensors(self._folder / source.shard_name(None), source.published_tensors(None))
         write_index(self._folder)
@@ -152,9 +186,6 @@ class MobeWriter:
             "format_version": FORMAT_VERSION,
             "record": record,
             "base_config": source.settings,
-            "factored": {
-                name: {"form": "select", "pool": _pool_name(name), **vars(shape)}
-                for name, shape in shapes.items()
-            },
+            "factored": {name: _describe(name, shape) for name, shape in self._shapes.items()},
         }
         write_json(self._folder / CONFIG_FILE, config)

@@ -6,13 +6,11 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name, matrix_place
 from mobe_converters.checkpoints.linears import linears
-from mobe_converters.checkpoints.mobe import matrix_name
-from mobe_converters.factoring.factors import Factors
+from mobe_converters.factoring.factors import Bases, Factors, pool_blocks
 from mobe_converters.files import write_tensors
 from mobe_converters.quantising.grid import Rounded
-from mobe_runtime.contract import TILE
 
 
 def rounded_path(folder: Path, layer: int | None) -> Path:
@@ -32,12 +30,22 @@ def write_rounded(folder: Path, layer: int | None, matrices: Mapping[str, Rounde
     write_tensors(rounded_path(folder, layer), tensors)
 
 
+def _read(folder: Path, layer: int | None, name: str) -> Rounded:
+    with safe_open(rounded_path(folder, layer), "pt") as file:
+        codes, scale, bits = (file.get_tensor(f"{name}.{key}") for key in Rounded.__match_args__)
+    return Rounded(codes, scale, int(bits))
+
+
+def read_pool(folder: Path, owner: str) -> Rounded:
+    return _read(folder, matrix_place(owner)[0], pool_name(owner))
+
+
 class RoundedCheckpoint(Checkpoint):
     """Reads as `exact` does, but with the very values that an export will hold."""
 
     def __init__(self, exact: Checkpoint, folder: Path) -> None:
         super().__init__(exact.folder, exact.settings)
-        self.exact, self._rounded_folder = exact, folder
+        self.exact, self.rounded_folder, self.factor_shapes = exact, folder, exact.factor_shapes
         self._places = {
             name: (layer, linear)
             for layer in (None, *self.layers)
@@ -46,28 +54,29 @@ class RoundedCheckpoint(Checkpoint):
         }
 
     def rounded(self, layer: int | None, name: str) -> Rounded:
-        with safe_open(rounded_path(self._rounded_folder, layer), "pt") as file:
-            codes, scale, bits = (
-                file.get_tensor(f"{name}.{key}") for key in Rounded.__match_args__
-            )
-        return Rounded(codes, scale, int(bits))
+        return _read(self.rounded_folder, layer, name)
+
+    def rounded_pool(self, matrix: str) -> Rounded:
+        return read_pool(self.rounded_folder, self.factor_shapes[matrix].owner(matrix))
 
     def tensor(self, name: str) -> torch.Tensor:
         if name not in self._places:
             return self.exact.tensor(name)
         layer, linear = self._places[name]
-        rows, columns = linear.shape(self)
-        values = self.rounded(layer, linear.name).values()[:rows, :columns]
-        part: torch.Tensor = values.split(linear.sizes(self))[linear.tensors.index(name)]
-        return part
+        whole = self.rounded(layer, linear.name)
+        rows, columns = linear.rows(self, name), self.shapes[name][1]
+        return Rounded(whole.codes[rows], whole.scale[rows], whole.bits).values()[:, :columns]
+
+    def usage(self, matrix: str) -> torch.Tensor:
+        return self.exact.usage(matrix)
 
     def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
         name, geometry = matrix_name(layer, projection), self.geometry
-        exact, own = self.exact.experts(layer, projection), self.rounded(layer, name).values()
-        if isinstance(exact, torch.Tensor):
-            return own[:, : exact.shape[1], : exact.shape[2]]
-        pool = self.rounded(layer, pool_name(name)).values()
-        if not geometry.pool_first(projection):
-            own, pool = own.mT, pool.mT
-        blocks = pool[:, : geometry.long].unflatten(0, (-1, TILE))
-        return Factors(own[:, : geometry.short], blocks, exact.index)
+        own = self.rounded(layer, name).values()
+        if name not in self.factor_shapes:
+            _, rows, columns = geometry.shape(projection)
+            return own[:, :rows, :columns]
+        pool_first = geometry.pool_first(projection)
+        pool = pool_blocks(self.rounded_pool(name).values(), pool_first, geometry.long)
+        bases = Bases(pool, self.usage(name), self.factor_shapes[name].activation)
+        return Factors((own if pool_first else own.mT)[:, : geometry.short], bases)

@@ -38,11 +38,30 @@ def open_source(source: str | os.PathLike[str], option: str = "--in") -> Checkpo
     return open_folder(_download(SHORT_NAMES.get(name.lower(), name), option))
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_folder(folder: Path, **changes: int) -> Checkpoint:
+    """`changes` overrule the model's settings."""
     config = read_json(folder / CONFIG_FILE)
+    settings = base_settings(config, folder / CONFIG_FILE) | changes
     if config.get("model_type") == MODEL_TYPE:
-        return MobeCheckpoint(folder, config)
-    return PlainCheckpoint(folder, config)
+        return MobeCheckpoint(folder, settings, config)
+    return PlainCheckpoint(folder, settings)
+
+
+def with_top_k(checkpoint: Checkpoint, top_k: int | None) -> Checkpoint:
+    """The same weights, routing each token to fewer experts."""
+    most = checkpoint.geometry.top_k
+    if top_k is None:
+        return checkpoint
+    if not 1 <= top_k <= most:
+        raise MobeError(f"--top-k must be from 1 to the model's own {most}, not {top_k}.")
+    return open_folder(checkpoint.folder, num_experts_per_tok=top_k)
+
+
+def public_name(name: str | None) -> str | None:
+    """Of a file, a folder or something on the hub. Checkpoints get shared; paths should not."""
+    if name is not None and Path(name).expanduser().exists():
+        return Path(name).expanduser().absolute().name
+    return name
 
 
 def source_record(folder: Path) -> dict[str, str | None]:

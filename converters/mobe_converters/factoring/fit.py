@@ -1,179 +1,160 @@
-"""Fits the `select` form to one projection of a layer's experts.
+"""Fits a pool to the layers that use it, by gradient steps."""
 
-Each expert's matrix W, turned to [short, long], becomes A · B with B its blocks of the pool. The
-loss is the sum of tr(G R C Rᵀ) over the residuals R = W - A · B. Given B the best A is a linear
-solve, so only the pool takes gradient steps.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 import torch
 
-from mobe_converters.factoring.factors import Factors, FactorShape
-from mobe_converters.factoring.metric import Metric
-from mobe_converters.factoring.solve import RIDGE, factorised, ridge_solve
+from mobe_converters.factoring import starts
+from mobe_converters.factoring.factors import Bases, FactorShape
+from mobe_converters.factoring.joint import Joint
+from mobe_converters.factoring.problem import Problem
 
 _RATE = 0.4  # a step's size beside the pool's, which starts at unit variance
+_REFIT_SHARE = 0.1  # of the rates, from a pool that is fitted already
 _MOMENTUM = (0.65, 0.92)  # at the start, and from halfway
 _DECAY_SHARE = 0.6  # of the steps, at the end
-_START_NOISE = 0.3
-_RESTORING_DAMPING = 0.015
-_CPU_GROUP_ELEMENTS = 2**21  # a group of experts whose temporaries stay in the cache
-_GPU_GROUP_ELEMENTS = 2**27
+_MIXING_RATE = 0.2
+_MIX_SPREAD = 0.15  # of the bases, which decides how far the activation bends them
 
 
-@dataclass(frozen=True)
-class Fit:
-    factors: Factors
-    loss: float  # with calibration, an estimate of the KL that this matrix adds
-    relative_error: float
+class _Form(ABC):
+    """A pool under descent, in the whitened space."""
+
+    def __init__(self, joint: Joint, shape: FactorShape, start: starts.Start) -> None:
+        self.joint, self.shape = joint, shape
+        self.pool, self.usage = start
+
+    @abstractmethod
+    def gradient(self, pace: float) -> torch.Tensor:
+        """Of the pool. The form's other parameters take their step, at this share of their rate."""
+
+    @abstractmethod
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The pool and the usage, as a checkpoint holds them."""
+
+    def bases(self, dtype: torch.dtype) -> list[Bases]:
+        pool, usage = self.stored()
+        pool, usages = pool.to(dtype).cpu(), usage.cpu().split(self.joint.experts)
+        return [Bases(pool, each.clone(), self.shape.activation) for each in usages]
 
 
-class Problem:
-    """The matrices and their metric, whitened, with the longer axis last."""
+def _stored_gradient(problem: Problem, rows: torch.Tensor, group: slice) -> torch.Tensor:
+    """For rows that are not whitened."""
+    if not problem.along_hidden:
+        return problem.gradient(rows, group)
+    colour = problem.colour.to(rows.dtype)
+    return problem.gradient(rows @ colour, group) @ colour
 
-    def __init__(self, matrices: torch.Tensor, metric: Metric) -> None:
-        """`matrices` are [experts, width, hidden]."""
-        self._metric = metric
-        self._dtype = metric.hidden.dtype
-        self._along_hidden = matrices.shape[2] >= matrices.shape[1]
-        limit = _GPU_GROUP_ELEMENTS if matrices.is_cuda else _CPU_GROUP_ELEMENTS
-        size = max(1, limit // matrices[0].numel())
-        self._groups = [slice(start, start + size) for start in range(0, len(matrices), size)]
-        target = torch.cat([matrices[group].float() @ metric.colour for group in self._groups])
-        self._exact = target if self._along_hidden else target.mT.contiguous()
-        sides = (metric.neuron, metric.hidden)
-        self._short_metric, self._long_metric = sides if self._along_hidden else sides[::-1]
-        # With G's root inside the target, the steps need no G.
-        shares = metric.scale / metric.scale.mean()
-        self._weighted = torch.empty_like(self._exact, dtype=self._dtype)
-        for group in self._groups:
-            side = self._short_metric[group].to(torch.float32, copy=True)
-            root = factorised(side, torch.linalg.cholesky_ex).mT
-            root = (root * shares[group, None, None].sqrt()).to(self._dtype)
-            self._weighted[group] = root @ self._exact[group].to(self._dtype)
-        self._weighted_metric = self._weighted @ self._long_metric
-        energy = sum(
-            float((self._weighted[group] * self._weighted_metric[group]).float().sum())
-            for group in self._groups
-        )
-        self.total = max(energy * float(metric.scale.mean()), 1e-30)
 
-    def _common_rows(self, rank: int) -> torch.Tensor:
-        """The orthonormal directions that matter most to all the experts together."""
-        stacks = (self._weighted[group].flatten(0, 1) for group in self._groups)
-        moment = sum((stack.mT @ stack).float() for stack in stacks)
-        rows: torch.Tensor = torch.linalg.eigh(moment).eigenvectors[:, -rank:].mT
-        return rows
+class _Select(_Form):
+    def gradient(self, pace: float) -> torch.Tensor:
+        joint, gradient = self.joint, torch.zeros_like(self.pool)
+        alone = len(joint.layers) == 1  # so the layer's whitened space is the pool's
+        pool = (self.pool if alone else joint.stored(self.pool)).to(joint.dtype)
+        usages = self.usage.split(joint.experts)
+        for layer, weight, usage in zip(joint.layers, joint.weights, usages, strict=True):
+            problem, bases = layer(), Bases(pool, usage)
+            for group in problem.groups:
+                rows = bases.rows(group, joint.dtype)
+                parts = (Problem.gradient if alone else _stored_gradient)(problem, rows, group)
+                for blocks, part in zip(usage[group], parts, strict=True):
+                    gradient[blocks] += weight * part.unflatten(0, (len(blocks), -1))
+        return gradient if alone else joint.stored(gradient)
 
-    def _solve(
-        self, rows: torch.Tensor, target: torch.Tensor, group: slice
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The best A for these rows B, and B · C; in the type of `rows`."""
-        rows_metric = rows @ self._long_metric[group].to(rows.dtype)
-        products = target[group].to(rows.dtype) @ rows_metric.mT
-        return ridge_solve(products, rows_metric @ rows.mT), rows_metric
-
-    def _loss(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> float:
-        residual = torch.baddbmm(self._exact[group].to(own.dtype), own, rows, alpha=-1)
-        residual = residual.to(self._dtype)
-        product = (self._short_metric[group] @ residual) * (residual @ self._long_metric[group])
-        return float(product.float().sum((1, 2)) @ self._metric.scale[group])
-
-    def rough_error(self, rank: int) -> torch.Tensor:
-        """With one basis and no steps: [experts, width, hidden]."""
-        common = self._common_rows(rank).to(self._dtype)
-        whiten = self._metric.whiten.to(self._dtype)
-        errors = []
-        for group in self._groups:
-            target = self._exact[group].to(self._dtype)
-            rows = common.expand(len(target), -1, -1).contiguous()
-            error = torch.baddbmm(target, self._solve(rows, self._exact, group)[0], rows, beta=-1)
-            errors.append((error if self._along_hidden else error.mT) @ whiten)
-        return torch.cat(errors)
-
-    def _gradient(self, pool: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        gradient = torch.zeros_like(pool)
-        pool = pool.to(self._dtype)
-        for group in self._groups:
-            own, rows_metric = self._solve(pool[index[group]].flatten(1, 2), self._weighted, group)
-            residual = torch.baddbmm(self._weighted_metric[group], own, rows_metric, beta=-1)
-            ridge = RIDGE * own.square().sum(1)[..., None]
-            parts = (own.mT @ residual).addcmul_(ridge, rows_metric)
-            for blocks, part in zip(index[group], parts, strict=True):
-                gradient[blocks] += part.unflatten(0, (len(blocks), -1))
-        return gradient
-
-    def fit(
-        self,
-        shape: FactorShape,
-        steps: int,
-        generator: torch.Generator,
-        dtype: torch.dtype,
-        on_step: Callable[[], None] = lambda: None,
-    ) -> Fit:
-        """The factors come back on the CPU, in `dtype`."""
-        device = self._exact.device
-        index = _deal_blocks(len(self._exact), shape, generator).to(device)
-        pool = _starting_pool(self._common_rows(shape.rank), shape, generator)
-        momentum = torch.zeros_like(pool)
-        bases = shape.pool_blocks // shape.rank_blocks
-        for step in range(steps):
-            rate = _RATE * min(1, (1 - step / steps) / _DECAY_SHARE)
-            gradient = _unit(self._gradient(pool, index))
-            kept = min(
-                _MOMENTUM[1], _MOMENTUM[0] + (_MOMENTUM[1] - _MOMENTUM[0]) * 2 * step / steps
-            )
-            momentum.mul_(kept).add_(gradient)
-            direction = gradient.add_(momentum, alpha=kept)
-            for rows, move in zip(
-                pool.tensor_split(bases), direction.tensor_split(bases), strict=True
-            ):
-                even = _orthogonalised(move.flatten(0, 1), self._dtype).view_as(rows)
-                rows.sub_(even, alpha=rate * rows.numel() ** 0.5)
-            on_step()
-        return self._finish(pool, index, dtype)
-
-    def _restored(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> torch.Tensor:
-        """Undoes the shrinking of least squares, at the price of a little more noise.
-
-        Part of the residual is K · W, the matrix's own output scaled down. Every matrix errs that
-        way, so it adds up through the model where noise cancels. (1 + K) · A gives it back.
-        """
-        # In fp32: a gate's outputs share one strong direction, and bf16 would lose all the others.
-        target = self._exact[group]
-        target_metric = target @ self._long_metric[group].float()
-        gram = target_metric @ target.mT
-        lost = torch.baddbmm(gram, own, rows @ target_metric.mT, alpha=-1)
-        diagonal = gram.diagonal(dim1=1, dim2=2)
-        typical = diagonal.median(1, keepdim=True).values
-        diagonal += _RESTORING_DAMPING * (diagonal + typical) + 1e-30
-        return torch.baddbmm(own, ridge_solve(lost, gram), own, alpha=self._metric.restoring)
-
-    def _finish(self, pool: torch.Tensor, index: torch.Tensor, dtype: torch.dtype) -> Fit:
-        """Leaves the whitened space, and rounds the pool."""
-        stored = pool @ self._metric.whiten if self._along_hidden else pool
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
         # Rows of one length in the metric give products of one size, which round well together.
-        stored = stored / pool.norm(dim=-1, keepdim=True)
-        return self.complete((stored / stored.norm(dim=-1).mean()).to(dtype), index)
+        pool = self.joint.stored(self.pool) / self.pool.norm(dim=-1, keepdim=True)
+        return pool / pool.norm(dim=-1).mean(), self.usage.int()
 
-    def complete(self, stored: torch.Tensor, index: torch.Tensor) -> Fit:
-        """Solves A against the pool as it is stored."""
-        metric, dtype = self._metric, stored.dtype
-        pool = stored.float() @ metric.colour if self._along_hidden else stored.float()
-        coefficients, loss = [], 0.0
-        for group in self._groups:
-            rows = pool[index[group]].flatten(1, 2)
-            own = self._solve(rows, self._exact, group)[0]
-            if metric.restoring:
-                own = self._restored(own, rows, group)
-            loss += self._loss(own, rows, group)
-            coefficients.append(
-                (own if self._along_hidden else metric.whiten @ own).to(dtype).cpu()
-            )
-        factors = Factors(torch.cat(coefficients), stored.cpu(), index.int().cpu())
-        return Fit(factors, loss, loss / self.total)
+
+class _Mix(_Form):
+    def __init__(self, joint: Joint, shape: FactorShape, start: starts.Start) -> None:
+        super().__init__(joint, shape, start)
+        self._optimiser = torch.optim.Adam([self.usage], betas=(0.8, 0.95), eps=1e-30)
+
+    def gradient(self, pace: float) -> torch.Tensor:
+        joint, (pool, weights) = self.joint, self.stored()
+        pool, gradient = pool.to(joint.dtype).requires_grad_(), torch.zeros_like(self.pool)
+        slopes = []
+        usages = weights.split(joint.experts)
+        for layer, weight, usage in zip(joint.layers, joint.weights, usages, strict=True):
+            problem = layer()
+            for group in problem.groups:
+                own = usage[group].clone().requires_grad_()
+                with torch.enable_grad():
+                    rows = Bases(pool, own, self.shape.activation).rows(slice(None), joint.dtype)
+                parts = _stored_gradient(problem, rows.detach(), group)
+                of_pool, slope = torch.autograd.grad(rows, (pool, own), parts)
+                gradient.add_(of_pool, alpha=weight)
+                slopes.append(slope)
+        slope = torch.cat(slopes)
+        self.usage.grad = weights * (slope - (weights * slope).sum(1, keepdim=True))
+        self._optimiser.param_groups[0]["lr"] = pace * _MIXING_RATE
+        self._optimiser.step()
+        return joint.stored(gradient)
+
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        pool = self.joint.stored(self.pool)
+        return pool * (_MIX_SPREAD / _spread(pool)), self.usage.softmax(1)
+
+
+def fit_bases(
+    joint: Joint,
+    shape: FactorShape,
+    steps: int,
+    generator: torch.Generator,
+    dtype: torch.dtype,
+    on_step: Callable[[], None] = lambda: None,
+) -> list[Bases]:
+    """For each layer, on the CPU, with the pool in `dtype`."""
+    kind, start = (_Mix, starts.mixed) if shape.activation else (_Select, starts.dealt)
+    form = kind(joint, shape, start(joint, shape, generator))
+    _descend(form, steps, 1.0, on_step)
+    return form.bases(dtype)
+
+
+def cluster_bases(
+    joint: Joint, shape: FactorShape, generator: torch.Generator, dtype: torch.dtype
+) -> list[Bases]:
+    """The select form with no steps. It is exact where experts fall in kinds with a basis each."""
+    return _Select(joint, shape, starts.clustered(joint, shape, generator)).bases(dtype)
+
+
+def refit_bases(
+    joint: Joint,
+    shape: FactorShape,
+    steps: int,
+    start: Sequence[Bases],
+    on_step: Callable[[], None] = lambda: None,
+) -> list[Bases]:
+    """From the bases of a similar model, which it keeps unless it does better."""
+    pool = joint.whitened(start[0].pool.to(joint.device, torch.float32))
+    usage = torch.cat([each.usage for each in start]).to(joint.device)
+    kind, usage = (_Mix, usage.clamp(min=1e-9).log()) if shape.activation else (_Select, usage)
+    form = kind(joint, shape, (pool / _spread(pool), usage))
+    _descend(form, steps, _REFIT_SHARE, on_step)
+    return min(list(start), form.bases(start[0].pool.dtype), key=joint.loss)
+
+
+def _descend(form: _Form, steps: int, share: float, on_step: Callable[[], None]) -> None:
+    momentum, bases = torch.zeros_like(form.pool), form.shape.bases
+    first, last = _MOMENTUM
+    for step in range(steps):
+        pace = share * min(1, (1 - step / steps) / _DECAY_SHARE)
+        gradient = _unit(form.gradient(pace))
+        kept = min(last, first + (last - first) * 2 * step / steps)
+        momentum.mul_(kept).add_(gradient)
+        direction = gradient.add_(momentum, alpha=kept)
+        pairs = zip(form.pool.tensor_split(bases), direction.tensor_split(bases), strict=True)
+        for rows, move in pairs:
+            even = _orthogonalised(move.flatten(0, 1), form.joint.dtype).view_as(rows)
+            rows.sub_(even, alpha=_RATE * pace * rows.numel() ** 0.5)
+        on_step()
+
+
+def _spread(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.square().mean().sqrt() + 1e-30
 
 
 def _unit(tensor: torch.Tensor) -> torch.Tensor:
@@ -196,25 +177,3 @@ def _orthogonalised(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         result = torch.addmm(result, polynomial, result, beta=3.4445)
     return _unit(result.float())
-
-
-def _deal_blocks(experts: int, shape: FactorShape, generator: torch.Generator) -> torch.Tensor:
-    """Position j deals the experts evenly among the blocks j, j + rank blocks, and so on."""
-    positions = []
-    for position in range(shape.rank_blocks):
-        choices = torch.arange(position, shape.pool_blocks, shape.rank_blocks)
-        positions.append(choices[torch.randperm(experts, generator=generator) % len(choices)])
-    return torch.stack(positions, dim=1)
-
-
-def _starting_pool(
-    common: torch.Tensor, shape: FactorShape, generator: torch.Generator
-) -> torch.Tensor:
-    """Copies of the common rows, rotated and at unit variance, with noise to set them apart."""
-    rank, long = common.shape
-    rotation = torch.linalg.qr(torch.randn(rank, rank, generator=generator).to(common.device)).Q
-    basis = (rotation @ common * long**0.5).unflatten(0, (shape.rank_blocks, shape.block))
-    copies = basis[torch.arange(shape.pool_blocks) % shape.rank_blocks]
-    noise = torch.randn(copies.shape, generator=generator).to(common.device)
-    pool: torch.Tensor = copies + _START_NOISE * noise
-    return pool

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 
-from mobe_converters.factoring.fit import Problem
 from mobe_converters.factoring.metric import Metric, Trace, measure_metrics, uniform_metric
+from mobe_converters.factoring.problem import Problem
 from mobe_converters.geometry import PROJECTIONS, Geometry
 
 
@@ -27,7 +27,7 @@ class ExpertLayer:
 
     def problem(self, projection: str) -> Problem:
         stack = self.matrices[projection]
-        return Problem(stack.mT if projection == "down" else stack, self.metrics[projection])
+        return Problem.of(stack.mT if projection == "down" else stack, self.metrics[projection])
 
     def on_tokens(self, tokens: slice) -> "ExpertLayer":
         return replace(self, trace=self.trace and self.trace.part(tokens))

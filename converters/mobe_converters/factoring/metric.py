@@ -67,7 +67,7 @@ def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype)
     neuron = torch.eye(geometry.width, device=device, dtype=dtype)
     return Metric(
         colour=identity,
-        whiten=identity,
+        whiten=identity.clone(),
         hidden=identity.to(dtype).expand(geometry.experts, -1, -1),
         neuron=neuron.expand(geometry.experts, -1, -1),
         scale=torch.ones(geometry.experts, device=device),
@@ -195,13 +195,24 @@ def effect_cost(effects: torch.Tensor) -> float:
     return float(_capped(effects.square(), _SCALE_CAP).mean() / 2)
 
 
+def _overall_importance(trace: Trace) -> torch.Tensor:
+    return _energy(trace.hidden) * _energy(trace.gradient)
+
+
+def hidden_covariance(trace: Trace, projection: str) -> torch.Tensor:
+    """H for the layer as a whole, which costs far less than one for each expert."""
+    vectors = trace.gradient if projection == "down" else trace.hidden
+    colour = _HiddenSide(vectors, _overall_importance(trace), torch.float32).colour
+    return torch.mm(colour, colour)
+
+
 def measure_metrics(
     trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype
 ) -> dict[str, Metric]:
     """`matrices` are gate, up and down, each [experts, out, in]."""
     experts, width, size = matrices["gate"].shape
     empty = partial(trace.hidden.new_empty, dtype=dtype)
-    overall = _energy(trace.hidden) * _energy(trace.gradient)
+    overall = _overall_importance(trace)
     # Gate and up read the same vectors, so they share one hidden covariance.
     groups = [
         (_HiddenSide(vectors, overall, dtype), names, empty((experts, size, size)))

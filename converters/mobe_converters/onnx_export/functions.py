@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
 
+from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.onnx_export.nodes import OPSET, Nodes, typed
 from mobe_converters.onnx_export.packing import FIELDS, integer_bits
 from mobe_converters.quantising.grid import GROUP_SIZE, ZERO_POINT, rotation
@@ -49,6 +51,7 @@ class Layout:
     form: Form
     own: str  # encodings
     pool: str = ""
+    activation: str = ""  # of the mix form
 
 
 def _unpacked(nodes: Nodes, planes: ir.Value, matrix: Matrix, axis: int) -> ir.Value:
@@ -118,10 +121,8 @@ def _first(nodes: Nodes, tensor: ir.Value, count: ir.Value, axis: int) -> ir.Val
     return nodes.op("Slice", tensor, [0], nodes.op("Unsqueeze", count, [0]), [axis])
 
 
-def _product(
-    nodes: Nodes, inputs: ir.Value, matrix: Matrix, blocks: ir.Value | None = None
-) -> ir.Value:
-    """inputs · matrixᵀ, over these blocks of its columns or all. The padding rows stay."""
+def _transposed(nodes: Nodes, matrix: Matrix, blocks: ir.Value | None = None) -> ir.Value:
+    """[in, out], padded, of these blocks of its columns or all. Integer ones stay rotated."""
     tiles = matrix.weight
     if blocks is not None:
         tiles = nodes.op("Gather", tiles, blocks, axis=1)
@@ -133,12 +134,40 @@ def _product(
         groups = nodes.op("Div", columns, _attribute(nodes, "group_size"))
         scale = nodes.op("Gather", matrix.scale, groups, axis=1)
         tiles = _dequantised(nodes, tiles, nodes.op("Unsqueeze", scale, [2, 4]))
-    transposed = nodes.op("Flatten", nodes.op("Transpose", tiles, perm=[1, 2, 4, 0, 3]), axis=3)
+    return nodes.op("Flatten", nodes.op("Transpose", tiles, perm=[1, 2, 4, 0, 3]), axis=3)
+
+
+def _times(nodes: Nodes, inputs: ir.Value, transposed: ir.Value, rotate: bool) -> ir.Value:
     missing = nodes.op("Sub", _size(nodes, transposed, 0), _size(nodes, inputs, -1))
     inputs = nodes.op("Pad", inputs, nodes.op("Mul", missing, [0, 1]), None, [-1])
-    if matrix.scale is not None:
-        inputs = _rotated(nodes, inputs)
-    return nodes.op("MatMul", inputs, transposed)
+    return nodes.op("MatMul", _rotated(nodes, inputs) if rotate else inputs, transposed)
+
+
+def _product(
+    nodes: Nodes, inputs: ir.Value, matrix: Matrix, blocks: ir.Value | None = None
+) -> ir.Value:
+    """inputs · matrixᵀ, over these blocks of its columns or all. The padding rows stay."""
+    return _times(nodes, inputs, _transposed(nodes, matrix, blocks), matrix.scale is not None)
+
+
+def _silu(nodes: Nodes, values: ir.Value) -> ir.Value:
+    return nodes.op("Mul", values, nodes.op("Sigmoid", values))
+
+
+def _mixed(nodes: Nodes, pool: Matrix, weights: ir.Value, layout: Layout) -> ir.Value:
+    """One expert's rows in the mix form, as [in, out]."""
+    rows = nodes.op("Transpose", _transposed(nodes, pool))
+    if pool.scale is not None:
+        rows = _rotated(nodes, rows)
+    if layout.form is Form.POOL_LAST:
+        rows = nodes.op("Transpose", rows)
+    shape = nodes.op("Concat", nodes.op("Shape", weights), [-1], axis=0)
+    mixed = nodes.op("MatMul", weights, nodes.op("Reshape", rows, shape))
+    shape = nodes.op("Concat", [-1], nodes.op("Shape", rows, start=1), axis=0)
+    rows = nodes.op("Reshape", mixed, shape)
+    if layout.activation != "none":
+        rows = _silu(nodes, rows) if layout.activation == "silu" else nodes.op("Tanh", rows)
+    return nodes.op("Transpose", rows) if layout.form is Form.POOL_FIRST else rows
 
 
 def _function(
@@ -214,14 +243,22 @@ def experts_function(layouts: Sequence[Layout]) -> ir.Function:
         if layout.form is Form.WHOLE:
             return _product(body, values, own)
         pool = _matrix(inputs, f"{name}_pool_", layout.pool)
-        blocks = body.op("Gather", inputs[f"{name}_index"], expert)
+        usage = body.op("Gather", inputs[f"{name}_usage"], expert)
+
+        def through_pool(values: ir.Value) -> ir.Value:
+            if layout.activation:
+                return _times(body, values, _mixed(body, pool, usage, layout), rotate=False)
+            if layout.form is Form.POOL_FIRST:
+                return _product(body, values, pool.gather(body, usage))
+            return _product(body, values, pool, usage)
+
         if layout.form is Form.POOL_FIRST:
-            return _product(body, _product(body, values, pool.gather(body, blocks)), own)
-        return _product(body, _product(body, values, own), pool, blocks)
+            return _product(body, through_pool(values), own)
+        return through_pool(_product(body, values, own))
 
     rows = body.op("GatherND", hidden, tokens)
     gate, up = project(rows, "gate", layouts[0]), project(rows, "up", layouts[1])
-    neurons = body.op("Mul", body.op("Mul", gate, body.op("Sigmoid", gate)), up)
+    neurons = body.op("Mul", _silu(body, gate), up)
     result = _first(body, project(neurons, "down", layouts[2]), _size(body, hidden, 1), 1)
     weights = body.op("Unsqueeze", body.op("GatherND", routing, slots), [1])
     added = body.op("ScatterND", total, tokens, body.op("Mul", result, weights), reduction="add")
@@ -236,11 +273,13 @@ def experts_function(layouts: Sequence[Layout]) -> ir.Function:
         "group_size": ir.AttributeType.INT,
         "activation": ir.AttributeType.STRING,
     }
+    for name, layout in zip(PROJECTIONS, layouts, strict=True):
+        if layout.activation:
+            attributes[f"{name}_basis_activation"] = ir.AttributeType.STRING
     overload = experts_overload(layouts)
     return _function(contract.EXPERTS_OP, overload, inputs, nodes, [output], attributes)
 
 
 def experts_overload(layouts: Sequence[Layout]) -> str:
-    return "_".join(
-        part for each in layouts for part in (each.form.value, each.own, each.pool) if part
-    )
+    parts = ((each.form.value, each.own, each.pool, each.activation) for each in layouts)
+    return "_".join(filter(None, chain(*parts)))

@@ -37,6 +37,7 @@ class ModelGraph(Nodes):
         self.initializers: list[ir.Value] = []
         self._data = data
         self._levels: dict[int, ir.Value] = {}
+        self._pools: dict[str, Matrix] = {}
         self._functions: dict[tuple[str, str], ir.Function] = {}
 
     def weight(self, name: str, tensor: torch.Tensor) -> ir.Value:
@@ -122,21 +123,26 @@ class ModelGraph(Nodes):
     ) -> ir.Value:
         """`routed` is the hidden states, the chosen experts and their weights."""
         inputs: list[ir.Value | None] = list(routed)
-        layouts = []
+        layouts, attributes = [], {"activation": "silu"}
         for projection in PROJECTIONS:
             prefix, packed = f"{name}.{projection}", projections[projection]
             inputs += self.matrix(prefix, packed.own).inputs
-            if packed.pool is None or packed.index is None:
+            if packed.pool is None or packed.usage is None:
                 inputs += [None] * (len(contract.MATRIX_INPUTS) + 1)
                 layouts.append(Layout(Form.WHOLE, packed.own.encoding))
-            else:
-                inputs += self.matrix(f"{prefix}.pool", packed.pool).inputs
-                inputs.append(self.weight(f"{prefix}.index", packed.index))
-                form = Form.POOL_FIRST if geometry.pool_first(projection) else Form.POOL_LAST
-                layouts.append(Layout(form, packed.own.encoding, packed.pool.encoding))
+                continue
+            owner = packed.owner or prefix
+            if owner not in self._pools:
+                self._pools[owner] = self.matrix(f"{owner}.pool", packed.pool)
+            inputs += [*self._pools[owner].inputs, self.weight(f"{prefix}.usage", packed.usage)]
+            form = Form.POOL_FIRST if geometry.pool_first(projection) else Form.POOL_LAST
+            encodings = packed.own.encoding, packed.pool.encoding
+            layouts.append(Layout(form, *encodings, packed.activation or ""))
+            if packed.activation:
+                attributes[f"{projection}_basis_activation"] = packed.activation
         key = (contract.EXPERTS_OP, experts_overload(layouts))
         self._define(key, lambda: experts_function(layouts))
-        return self._call(*key, inputs, geometry.hidden, width=geometry.width, activation="silu")
+        return self._call(*key, inputs, geometry.hidden, width=geometry.width, **attributes)
 
     def model(
         self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], properties: dict[str, str]

@@ -6,14 +6,13 @@ neighbours are what one lane of a dot-product instruction takes, on x86, Arm and
 Narrow codes share the bytes of those lanes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name
 from mobe_converters.checkpoints.linears import Linear
-from mobe_converters.checkpoints.mobe import matrix_name
-from mobe_converters.checkpoints.rounded import RoundedCheckpoint, pool_name
+from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.options import DTYPES
@@ -36,7 +35,9 @@ class Packed:
 class PackedProjection:
     own: Packed
     pool: Packed | None = None
-    index: torch.Tensor | None = None
+    usage: torch.Tensor | None = None
+    activation: str | None = None  # of the mix form
+    owner: str | None = None  # the matrix that a shared pool is stored with
 
 
 def integer_bits(encoding: str) -> int | None:
@@ -76,7 +77,10 @@ def pack_projection(
     if isinstance(stored, torch.Tensor):
         return PackedProjection(pack(stored, encoding))
     own, pool = stored.matrices(pool_first)
-    return PackedProjection(pack(own, encoding), pack(pool, encoding), stored.index)
+    bases = stored.bases
+    return PackedProjection(
+        pack(own, encoding), pack(pool, encoding), bases.usage, bases.activation
+    )
 
 
 class Packer:
@@ -92,14 +96,16 @@ class Packer:
 
     def projection(self, layer: int, projection: str) -> PackedProjection:
         checkpoint, name = self._checkpoint, matrix_name(layer, projection)
-        if not isinstance(checkpoint, RoundedCheckpoint):
+        shape = checkpoint.factor_shapes.get(name)
+        if isinstance(checkpoint, RoundedCheckpoint):
+            packed = PackedProjection(pack_rounded(checkpoint.rounded(layer, name)))
+            if shape:
+                pool = pack_rounded(checkpoint.rounded_pool(name))
+                packed = PackedProjection(
+                    packed.own, pool, checkpoint.usage(name), shape.activation
+                )
+        else:
             pool_first = checkpoint.geometry.pool_first(projection)
-            return pack_projection(
-                checkpoint.experts(layer, projection), pool_first, self._precision
-            )
-        exact = checkpoint.exact.experts(layer, projection)
-        own = pack_rounded(checkpoint.rounded(layer, name))
-        if isinstance(exact, torch.Tensor):
-            return PackedProjection(own)
-        pool = pack_rounded(checkpoint.rounded(layer, pool_name(name)))
-        return PackedProjection(own, pool, exact.index)
+            stored = checkpoint.experts(layer, projection)
+            packed = pack_projection(stored, pool_first, self._precision)
+        return replace(packed, owner=shape.owner(name) if shape else None)

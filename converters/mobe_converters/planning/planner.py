@@ -1,14 +1,22 @@
 """Options and prices to a plan: how each matrix is stored, and what that should cost."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_place
 from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import FactorShape
-from mobe_converters.options import DTYPES, MIXED_PRECISION, size_text
+from mobe_converters.options import (
+    DTYPES,
+    MIXED_PRECISION,
+    NO_CALIBRATION,
+    CompressOptions,
+    size_text,
+)
 from mobe_converters.planning.allocation import Choice, allocate
 from mobe_converters.planning.prices import Price
 from mobe_converters.planning.reduction import Budget
@@ -39,25 +47,60 @@ class Plan:
     parameters: int
     prediction: Prediction
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, FactorShape]:
         return {name: choice.shape for name, choice in self.choices.items() if choice.shape}
+
+    def pool_bits(self, matrix: str) -> int:
+        """A shared pool has one width: the most that its users' parts pay for together."""
+        users = self.shapes[matrix].shared_by or (matrix,)
+        paid = sum(self.choices[user].widths.pool for user in users) // len(users)
+        return paid if paid > WIDTHS[-1] else max(bits for bits in WIDTHS if bits <= paid)
 
 
 class Planner:
     """With no prices it still knows sizes, which is enough to refuse what cannot be met."""
 
-    def __init__(
-        self, source: Checkpoint, prices: Mapping[str, Price] | None = None, fit_loss: float = 1.0
-    ) -> None:
-        """`fit_loss` is the loss of the intended fit, beside that of the standard effort."""
-        self._source, self._fit_loss = source, fit_loss
+    def __init__(self, source: Checkpoint, options: CompressOptions | None = None) -> None:
+        options = options or CompressOptions()
+        self._source, self._fit_loss = source, 1.0
         self.matrices = {matrix.name: matrix for matrix in matrices(source)}
-        self._prices = prices or dict.fromkeys(self.matrices, Price(1.0, 1.0))
-        self._experts = [matrix for matrix in self.matrices.values() if matrix.experts]
+        self._prices: Mapping[str, Price] = dict.fromkeys(self.matrices, Price(1.0, 1.0))
         self._unpacked = unpacked_bytes(source)
         self._fixed = self._unpacked + graph_bytes(source)
-        self._budget = Budget(source.geometry, len(self._experts), source.original_parameters)
+        self._as_paper = options.form == "mix" and options.calibration == NO_CALIBRATION
+        spared = ("down",) if self._as_paper or options.bases else ()
+        self._experts = [
+            matrix
+            for name, matrix in self.matrices.items()
+            if matrix.experts and matrix_place(name)[1] not in spared
+        ]
+        self._budget = Budget(
+            source.geometry,
+            len(self._experts),
+            source.original_parameters,
+            options.rank,
+            options.mix_activation,
+        )
+        self._is_factored = isinstance(source, MobeCheckpoint)
+        self._given: Mapping[str, FactorShape] | None = None
+        if self._is_factored:
+            self._given = source.factor_shapes
+        elif options.bases:
+            shape = self._budget.with_bases(options.bases)
+            self._given = {matrix.name: shape for matrix in self._experts}
+
+    def priced(self, prices: Mapping[str, Price], fit_loss: float = 1.0) -> "Planner":
+        """`fit_loss` is the loss of the intended fit, beside that of the standard effort."""
+        planner = copy.copy(self)
+        planner._prices, planner._fit_loss = prices, fit_loss
+        return planner
+
+    def given(self, shapes: Mapping[str, FactorShape]) -> "Planner":
+        """One that keeps these shapes, and chooses only bits."""
+        planner = copy.copy(self)
+        planner._given = shapes
+        return planner
 
     @property
     def rank(self) -> int:
@@ -83,7 +126,7 @@ class Planner:
         )
         distortion = _COEFFICIENT_ROUNDING * own + _POOL_ROUNDING * pool if shape else own
         loss = _ROUNDING_KL * price.rounding * distortion
-        if shape and not matrix.stored:
+        if shape and not self._is_factored:
             rough = _FACTORING_KL * self._fit_loss * price.factoring
             loss += rough * self._budget.loss_ratio(shape)
         loss *= self._depth(matrix) * self._risk(matrix)
@@ -103,18 +146,21 @@ class Planner:
 
     def _shapes(self, reduction: float | None) -> dict[str, list[FactorShape | None]]:
         """Those that each matrix may take. With no reduction given, experts may take any."""
-        shapes = {name: [matrix.stored] for name, matrix in self.matrices.items()}
-        if isinstance(self._source, MobeCheckpoint):
-            return shapes
-        if reduction is None:
-            return shapes | {each.name: [None, *self._budget.shapes()] for each in self._experts}
-        prices = {
-            each.name: self._prices[each.name].factoring * self._depth(each) * self._risk(each)
-            for each in self._experts
-        }
-        return shapes | {
-            name: [shape] for name, shape in self._budget.plan(prices, reduction).items()
-        }
+        if self._given is not None:
+            chosen = self._given
+        elif reduction is None:
+            any_shape = [None, *self._budget.shapes()]
+            free = {each.name for each in self._experts}
+            return {name: any_shape if name in free else [None] for name in self.matrices}
+        elif self._as_paper:
+            chosen = self._budget.spread([each.name for each in self._experts], reduction)
+        else:
+            prices = {
+                each.name: self._prices[each.name].factoring * self._depth(each) * self._risk(each)
+                for each in self._experts
+            }
+            chosen = self._budget.plan(prices, reduction)
+        return {name: [chosen.get(name)] for name in self.matrices}
 
     def _plan(self, chosen: Mapping[str, Choice], options: str, precision: str) -> Plan:
         pairs = [(self.matrices[name], choice) for name, choice in chosen.items()]
@@ -131,9 +177,9 @@ class Planner:
             bytes_per_token=round(self._unpacked + read),
             kl=kl,
         )
-        return Plan(chosen, self._source.original_parameters - removed, prediction)
+        return Plan(chosen, self._source.original_parameters - round(removed), prediction)
 
-    def at_precision(self, reduction: float, precision: str) -> Plan:
+    def at_precision(self, reduction: float | None, precision: str) -> Plan:
         shapes, spare = self._shapes(reduction), 0
         if precision == "int4":
             widths = [bits for bits in WIDTHS if bits >= 4]
@@ -159,8 +205,9 @@ class Planner:
         return self._plan(chosen, f"--max-size {size_text(max_size)}", MIXED_PRECISION)
 
 
-def precision_flags(reduction: float, precision: str) -> str:
-    return f"--reduction {reduction:g} --precision {precision}"
+def precision_flags(reduction: float | None, precision: str) -> str:
+    removing = "" if reduction is None else f"--reduction {reduction:g} "
+    return f"{removing}--precision {precision}"
 
 
 def _bytes(chosen: Mapping[str, Choice]) -> int:

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from mobe_converters.checkpoints.checkpoint import EMBEDDING, Checkpoint
+from mobe_converters.checkpoints.checkpoint import EMBEDDING, Checkpoint, matrix_name
 from mobe_converters.checkpoints.linears import linears
 from mobe_converters.checkpoints.metadata import read_metadata
-from mobe_converters.checkpoints.mobe import MobeCheckpoint, matrix_name
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.graph import ALIGNMENT
@@ -16,7 +15,7 @@ from mobe_runtime.contract import TILE
 
 # Upper bounds on the nodes and the function bodies.
 _GRAPH_BYTES = 64_000
-_GRAPH_BYTES_PER_LAYER = 60_000
+_GRAPH_BYTES_PER_LAYER = 62_000
 
 
 def _aligned(size: int) -> int:
@@ -40,10 +39,9 @@ class Matrix:
     columns: int
     experts: Geometry | None = None
     pool_first: bool = True
-    stored: FactorShape | None = None  # if the checkpoint has it factored already
     looked_up: bool = False  # a token reads one row
 
-    def parameters(self, shape: FactorShape | None) -> int:
+    def parameters(self, shape: FactorShape | None) -> float:
         if self.experts is None:
             return self.rows * self.columns
         return self.experts.parameters - (shape.saving(self.experts) if shape else 0)
@@ -56,27 +54,29 @@ class Matrix:
         turn = 1 if self.pool_first else -1
         own = (geometry.short, shape.rank_blocks * TILE)[::turn]
         pool = (shape.pool_blocks * TILE, geometry.long)[::turn]
-        index = _aligned(4 * geometry.experts * shape.rank_blocks)
+        usage = _aligned(4 * geometry.experts * shape.usage_size)
         return (
-            _packed_bytes(geometry.experts, own[0], own[1], widths.own) + index,
+            _packed_bytes(geometry.experts, own[0], own[1], widths.own) + usage,
             _packed_bytes(1, pool[0], pool[1], widths.pool),
         )
 
     def bytes(self, shape: FactorShape | None, widths: Widths) -> int:
-        return sum(self._parts(shape, widths))
+        own, pool = self._parts(shape, widths)
+        return own + math.ceil(pool / (shape.sharers if shape else 1))
 
     def bytes_per_token(self, shape: FactorShape | None, widths: Widths) -> float:
         own, pool = self._parts(shape, widths)
         geometry = self.experts
         if geometry is None:
             return own / self.rows if self.looked_up else own
-        unused = (1 - shape.rank_blocks / shape.pool_blocks) ** geometry.top_k if shape else 0
+        unused = 0.0
+        if shape and not shape.activation:
+            unused = (1 - shape.rank_blocks / shape.pool_blocks) ** geometry.top_k
         return own * geometry.top_k / geometry.experts + pool * (1 - unused)
 
 
 def matrices(source: Checkpoint) -> list[Matrix]:
     geometry, untied = source.geometry, source.head_name != EMBEDDING
-    stored = source.factor_shapes if isinstance(source, MobeCheckpoint) else {}
     result = [
         Matrix(
             each.name, layer, *each.shape(source), looked_up=untied and EMBEDDING in each.tensors
@@ -88,7 +88,7 @@ def matrices(source: Checkpoint) -> list[Matrix]:
         for projection in PROJECTIONS:
             name, (_, rows, columns) = matrix_name(layer, projection), geometry.shape(projection)
             first = geometry.pool_first(projection)
-            result.append(Matrix(name, layer, rows, columns, geometry, first, stored.get(name)))
+            result.append(Matrix(name, layer, rows, columns, geometry, first))
     return result
 
 

@@ -78,6 +78,9 @@ class Rounded:
         """The one matrix of a stack."""
         return Rounded(self.codes[0], self.scale[0], self.bits)
 
+    def to(self, device: torch.device) -> "Rounded":
+        return Rounded(self.codes.to(device), self.scale.to(device), self.bits)
+
     def values(self) -> torch.Tensor:
         """In fp32, and turned back."""
         levels = grid(self.bits).levels.to(self.codes.device)[self.codes.int()]

@@ -195,6 +195,27 @@ void accumulate(const float* products, const int32_t* rows, const float* weights
   }
 }
 
+void mix(const float* tiles, const float* weights, int64_t count, Activation activation,
+         float* mixed) {
+  constexpr int kSize = kTile * kTile, kRun = 4 * kTile;  // a run's sums stay in registers
+  for (int first = 0; first < kSize; first += kRun) {
+    float sums[kRun] = {};
+    for (int64_t basis = 0; basis < count; ++basis) {
+      const float *tile = tiles + basis * kSize + first, weight = weights[basis];
+#pragma omp simd
+      for (int i = 0; i < kRun; ++i) sums[i] += weight * tile[i];
+    }
+    std::memcpy(mixed + first, sums, sizeof sums);
+  }
+  if (activation == Activation::kSilu) {
+#pragma omp simd
+    for (int i = 0; i < kSize; ++i) mixed[i] /= 1.0f + exponential(-mixed[i]);
+  } else if (activation == Activation::kTanh) {
+#pragma omp simd
+    for (int i = 0; i < kSize; ++i) mixed[i] = 1.0f - 2.0f / (1.0f + exponential(2.0f * mixed[i]));
+  }
+}
+
 template <class Vector, int FloatRows, template <int> class Integers>
 constexpr InstructionSet instruction_set() {
   return {{kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp32>>},
@@ -203,6 +224,7 @@ constexpr InstructionSet instruction_set() {
           {sizeof(QuantisedBlock), quantise_blocks<Vector>, multiply_integers<Integers>},
           activate,
           accumulate,
+          mix,
           attend_tile<Vector, FloatRows>,
           attend_one};
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "mixing.h"
 #include "products.h"
 #include "routing.h"
 
@@ -15,6 +16,13 @@ struct Input {
   const Activations* activations;
   const int32_t* rows = nullptr;
   bool whole_pool = false;  // a row has all of the pool's blocks, not just one expert's
+  const MixedProducts* mixed = nullptr;  // the projection's output, where mixed bases come last
+};
+
+// What an `Input` points to, if that is new.
+struct Storage {
+  std::optional<Activations> activations;
+  std::optional<MixedProducts> mixed;
 };
 
 // Of a factored projection's first product.
@@ -31,6 +39,7 @@ Panel first_panel(const Projection& projection, int64_t expert, int64_t block) {
 // Of the product that gives the projection's output.
 Panel last_panel(const Projection& projection, const Input& input, int64_t expert,
                  int64_t position) {
+  if (input.mixed) return {};
   if (projection.factored() && !projection.pool_first) {
     Panel panel = panel_of(projection.pool, 0, position);
     panel.steps = projection.rank_blocks;
@@ -55,15 +64,16 @@ class Chunk {
         routing_(operands.chosen + first * operands.top_k,
                  operands.routing + first * operands.top_k, tokens, operands.top_k,
                  operands.experts),
-        input_(arithmetic_, operands.input + first * operands.hidden, tokens, operands.hidden,
-               threads) {}
+        values_(operands.input + first * operands.hidden),
+        input_(arithmetic_, values_, tokens, operands.hidden, threads) {}
 
   void run(float* output) const {
     const Activations neurons = gate_and_up();
     const Projection& down = operands_.down;
     if (shares_pool(down)) return down_through_shared_pool(neurons, output);
-    std::optional<Activations> inner;
+    Storage inner;
     const Input input = first_product(down, {&neurons}, inner);
+    if (input.mixed) return sum_slots(*input.mixed, output);
     threads_.for_each(tiles_for(operands_.hidden), [&](int64_t position) {
       Values<kChunk> sums;
       sum_experts(input, int64_t(routing_.experts().size()), sums, [&](int64_t i) {
@@ -77,7 +87,7 @@ class Chunk {
  private:
   // Only a pool that meets the hidden states does the same work for all of a token's experts.
   bool shares_pool(const Projection& projection) const {
-    if (!projection.factored() || operands_.hidden < operands_.width) return false;
+    if (!projection.index || operands_.hidden < operands_.width) return false;
     if (settings_.pool_way != PoolWay::kAutomatic) return settings_.pool_way == PoolWay::kShared;
     return projection.pool_blocks() <= operands_.top_k * projection.rank_blocks;
   }
@@ -89,14 +99,27 @@ class Chunk {
                       [&](int64_t i) { task(routing_.experts()[i / positions], i % positions); });
   }
 
-  // The input of the projection's last product. `storage` keeps it, if it is new.
-  Input first_product(const Projection& projection, const Input& input,
-                      std::optional<Activations>& storage) const {
+  const Arithmetic& arithmetic_before(bool mixed_bases) const {
+    return mixed_bases ? settings_.instructions->fp32 : arithmetic_;
+  }
+
+  // The input of the projection's last product.
+  Input first_product(const Projection& projection, const Input& input, Storage& storage) const {
     if (!projection.factored()) return input;
     if (shares_pool(projection)) {
-      return {&storage.emplace(through_shared_pool(projection)), routing_.slot_tokens.data(), true};
+      storage.activations.emplace(through_shared_pool(projection));
+      return {&*storage.activations, routing_.slot_tokens.data(), true};
     }
-    Activations& result = storage.emplace(arithmetic_, routing_.slots(), projection.rank_blocks);
+    Activations& result = storage.activations.emplace(arithmetic_before(projection.mixes_last()),
+                                                      routing_.slots(), projection.rank_blocks);
+    if (projection.mixes_first()) {
+      const MixedProducts products(projection, *input.activations, input.rows, routing_, settings_,
+                                   threads_);
+      threads_.for_each(products.panels(), [&](int64_t block) {
+        result.store(products.at(block, 0), 0, routing_.slots(), block);
+      });
+      return {&result};
+    }
     for_each_expert(projection.rank_blocks, [&](int64_t expert, int64_t block) {
       const Panel panel = first_panel(projection, expert, block);
       Values<kBatch> products;
@@ -105,7 +128,9 @@ class Chunk {
         result.store(products.data, first, count, block);
       });
     });
-    return {&result};
+    if (!projection.mixes_last()) return {&result};
+    storage.mixed.emplace(projection, result, nullptr, routing_, settings_, threads_);
+    return {&result, nullptr, false, &*storage.mixed};
   }
 
   // Each token times those of the pool's blocks that any of its experts uses.
@@ -143,20 +168,33 @@ class Chunk {
   }
 
   Activations gate_and_up() const {
-    const Input hidden{&input_, routing_.slot_tokens.data()};
-    std::optional<Activations> gate_storage, up_storage;
-    const Input gate = first_product(operands_.gate, hidden, gate_storage);
-    const Input up = first_product(operands_.up, hidden, up_storage);
+    std::optional<Activations> floats;
+    const auto hidden = [&](const Projection& projection) -> Input {
+      if (projection.mixes_first() && !floats) {
+        floats.emplace(arithmetic_before(true), values_, tokens_, operands_.hidden, threads_);
+      }
+      return {projection.mixes_first() ? &*floats : &input_, routing_.slot_tokens.data()};
+    };
+    Storage gate_storage, up_storage;
+    const Input gate = first_product(operands_.gate, hidden(operands_.gate), gate_storage);
+    const Input up = first_product(operands_.up, hidden(operands_.up), up_storage);
     const int64_t blocks = tiles_for(operands_.width);
-    Activations result(arithmetic_, routing_.slots(), blocks);
+    Activations result(arithmetic_before(operands_.down.mixes_first()), routing_.slots(), blocks);
     for_each_expert(blocks, [&](int64_t expert, int64_t block) {
       Panel gate_panel = last_panel(operands_.gate, gate, expert, block);
       Panel up_panel = last_panel(operands_.up, up, expert, block);
       up_panel.next = std::exchange(gate_panel.next, up_panel.tiles);
       Values<kBatch> gates, ups;
       in_batches(routing_.begin(expert), routing_.end(expert), [&](int64_t first, int count) {
-        gate.activations->multiply(gate_panel, gate.rows, first, count, gates.data);
-        up.activations->multiply(up_panel, up.rows, first, count, ups.data);
+        const auto finish = [&](const Input& input, const Panel& panel, float* products) {
+          if (input.mixed) {
+            std::copy_n(input.mixed->at(block, first), count * kTile, products);
+          } else {
+            input.activations->multiply(panel, input.rows, first, count, products);
+          }
+        };
+        finish(gate, gate_panel, gates.data);
+        finish(up, up_panel, ups.data);
         settings_.instructions->activate(gates.data, ups.data, count);
         result.store(gates.data, first, count, block);
       });
@@ -179,6 +217,19 @@ class Chunk {
                                            &routing_.slot_weights[first], count, sums.data);
       });
     }
+  }
+
+  void sum_slots(const MixedProducts& products, float* output) const {
+    threads_.for_each(products.panels(), [&](int64_t position) {
+      Values<kChunk> sums;
+      std::fill_n(sums.data, tokens_ * kTile, 0.0f);
+      in_batches(0, routing_.slots(), [&](int64_t first, int count) {
+        settings_.instructions->accumulate(products.at(position, first),
+                                           &routing_.slot_tokens[first],
+                                           &routing_.slot_weights[first], count, sums.data);
+      });
+      write_columns(sums.data, tokens_, position, operands_.hidden, output);
+    });
   }
 
   // Sums a token's experts on the pool's rows first, so that the pool is multiplied once.
@@ -211,6 +262,7 @@ class Chunk {
   const Arithmetic& arithmetic_;
   const int64_t tokens_;
   const Routing routing_;
+  const float* values_;
   const Activations input_;
 };
 

@@ -52,6 +52,9 @@ struct InstructionSet {
   // sums[rows[i]] += weights[i] · products[i], 32 values each.
   void (*accumulate)(const float* products, const int32_t* rows, const float* weights, int count,
                      float* sums);
+  // mixed = activation(the sum of weights[i] · tiles[i]), for fp32 tiles.
+  void (*mix)(const float* tiles, const float* weights, int64_t count, Activation activation,
+              float* mixed);
   // For 32 scaled queries, [size, 32], at rising positions. The output has their layout.
   void (*attend_tile)(const Head& head, const float* queries, const int32_t* positions,
                       float* output);

@@ -1,0 +1,66 @@
+"""Checkpoints that read as if their adjustments had been merged into them."""
+
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_place
+from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.rounded import RoundedCheckpoint
+from mobe_converters.factoring.factors import Factors
+from mobe_converters.quantising.grid import Rounded
+from mobe_converters.tuning.adjustments import Adjustments
+
+
+def _scaled(weight: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    return (weight * gain.cpu()).to(weight.dtype)
+
+
+class MergedCheckpoint(Checkpoint):
+    def __init__(self, base: Checkpoint, adjustments: Adjustments) -> None:
+        super().__init__(base.folder, base.settings)
+        self._base, self._adjustments, self.factor_shapes = base, adjustments, base.factor_shapes
+
+    def tensor(self, name: str) -> torch.Tensor:
+        weight = self._base.tensor(name)
+        placed = weight.to(self._adjustments.device, torch.float32)
+        return self._adjustments.tensor(name, placed).to("cpu", weight.dtype)
+
+    def usage(self, matrix: str) -> torch.Tensor:
+        return self._base.usage(matrix)
+
+    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
+        stored = self._base.experts(layer, projection)
+        own, pool = self._adjustments.expert_gains(layer, projection)
+        if isinstance(stored, torch.Tensor):
+            return _scaled(stored, own[..., None])
+        bases = replace(stored.bases, pool=_scaled(stored.bases.pool, pool))
+        return Factors(_scaled(stored.coefficients, own[..., None]), bases)
+
+
+def _rescaled(matrix: Rounded, gain: torch.Tensor) -> Rounded:
+    """`gain` ends in an axis of the rows, without their padding, or in one of 1."""
+    if gain.shape[-1] > 1:
+        gain = functional.pad(gain, (0, matrix.scale.shape[-2] - gain.shape[-1]), value=1)
+    return replace(matrix, scale=_scaled(matrix.scale, gain[..., None]))
+
+
+class MergedRounded(RoundedCheckpoint):
+    """Its codes stay as they were."""
+
+    def __init__(self, base: RoundedCheckpoint, adjustments: Adjustments) -> None:
+        super().__init__(MergedCheckpoint(base.exact, adjustments), base.rounded_folder)
+        self._adjustments = adjustments
+
+    def rounded(self, layer: int | None, name: str) -> Rounded:
+        matrix = super().rounded(layer, name)
+        for linear in linears(self, layer):
+            if linear.name == name:
+                gains = [self._adjustments.gain(tensor, "rows") for tensor in linear.tensors]
+                return _rescaled(matrix, torch.cat(gains)[:, 0])
+        return _rescaled(matrix, self._adjustments.expert_gains(*matrix_place(name))[0])
+
+    def rounded_pool(self, matrix: str) -> Rounded:
+        gain = self._adjustments.expert_gains(*matrix_place(matrix))[1]
+        return _rescaled(super().rounded_pool(matrix), gain[0])

@@ -1,0 +1,109 @@
+"""transformers' own model, whose layers fetch their weights when they run."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint as recomputed
+
+from mobe_converters.checkpoints.checkpoint import OUTPUT_HEAD, Checkpoint, layer_prefix
+from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
+from mobe_converters.devices import memory_bytes
+from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.tuning.experts import Experts
+
+Tensors = dict[str, torch.Tensor]
+# From a layer's tensors, or for None the rest, to those that it should run with.
+Adjust = Callable[[int | None, Tensors], Tensors]
+
+_USABLE_MEMORY = 0.6
+
+
+def choose_memory(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, batch_tokens: int
+) -> str:
+    """The fastest of `MEMORY_MODES` that fits."""
+    geometry, room = checkpoint.geometry, _USABLE_MEMORY * memory_bytes(device) / dtype.itemsize
+    kept = geometry.top_k * (geometry.hidden + 2 * geometry.width) + 16 * geometry.hidden
+    if checkpoint.original_parameters + kept * batch_tokens * len(checkpoint.layers) <= room:
+        return "whole"
+    return "checkpointed" if checkpoint.original_parameters <= room else "blockwise"
+
+
+class _Layer(nn.Module):
+    def __init__(self, run: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self.forward = run
+
+
+class Network:
+    """Every mode of `memory` computes the same numbers."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, memory: str
+    ) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.adjust: Adjust = lambda _, tensors: tensors
+        self._recomputes = memory != "whole"
+        read = partial(_read, checkpoint, device, dtype)
+        self._weights = lru_cache(maxsize=0 if memory == "blockwise" else None)(read)
+        self._outer = read(None)
+        model = checkpoint.new_skeleton(dtype)
+        for layer in checkpoint.moe_layers:
+            model.get_submodule(checkpoint.block(layer)).experts = Experts()
+        self._model, self._layers = model.model, model.model.layers
+        self._model.rotary_emb.to(device)
+        self._model.layers = nn.ModuleList(
+            _Layer(partial(self._layer, layer)) for layer in checkpoint.layers
+        )
+
+    def release_layers(self) -> None:
+        self._weights.cache_clear()
+
+    def _run(self, layer: int, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+        tensors = _under(layer_prefix(layer), self.adjust(layer, self._weights(layer)))
+        output: torch.Tensor = functional_call(self._layers[layer], tensors, hidden, arguments)
+        return output
+
+    def _layer(self, layer: int, hidden: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        if not self._recomputes or not torch.is_grad_enabled():
+            return self._run(layer, hidden, arguments)
+        output: torch.Tensor = recomputed(self._run, layer, hidden, arguments, use_reentrant=False)
+        return output
+
+    def states(self, tokens: torch.Tensor) -> torch.Tensor:
+        """What the output head reads."""
+        tensors = _under("model", self.adjust(None, self._outer))
+        output = functional_call(self._model, tensors, tokens.to(self.device), {"use_cache": False})
+        states: torch.Tensor = output.last_hidden_state
+        return states
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        head = self._outer[self.checkpoint.head_name]
+        scaled = states.to(self.device, torch.float32) * self.checkpoint.decoder.logit_scale
+        return functional.linear(scaled.to(head.dtype), head).float()
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {k.removeprefix(f"{prefix}."): v for k, v in tensors.items() if k != OUTPUT_HEAD}
+
+
+def _read(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, layer: int | None
+) -> Tensors:
+    tensors = {name: checkpoint.tensor(name).to(device, dtype) for name in checkpoint.names(layer)}
+    if layer is not None and layer in checkpoint.moe_layers:
+        block = checkpoint.block(layer)
+        matrices = {
+            name: checkpoint.dense_experts(layer, name).to(device, dtype).contiguous()
+            for name in PROJECTIONS
+        }
+        tensors |= MODULE_LAYOUT.tensors(block, matrices)
+        for name in ("gate_up", "down"):
+            weight = tensors[f"{block}.experts.{name}_proj"]
+            tensors[f"{block}.experts.{name}_gain"] = weight.new_zeros(weight.shape[:2])
+    return tensors
