@@ -15,9 +15,10 @@ from mobe_converters.options import TuningOptions
 from mobe_converters.progress import Progress
 from mobe_converters.reports import Tuning
 from mobe_converters.tuning.adjustments import Adjustments
-from mobe_converters.tuning.lessons import Lessons, Text
+from mobe_converters.tuning.lessons import Lessons
 from mobe_converters.tuning.merged import MergedCheckpoint, MergedRounded
 from mobe_converters.tuning.network import Network, choose_memory
+from mobe_converters.tuning.text import Text
 from mobe_converters.tuning.training import Training, validation_kl
 from mobe_converters.work import fingerprint
 from mobe_runtime.errors import MobeError
@@ -40,7 +41,7 @@ class Finetuning:
     def __init__(self, teacher: Checkpoint, options: TuningOptions, device: torch.device) -> None:
         self._teacher, self._options, self._device = teacher, options, device
         self._text, self._dtype = Text(teacher, options), fast_dtype(device)
-        self.disk_bytes = self._text.disk_bytes
+        self.disk_bytes = Lessons.disk_bytes(self._text, teacher)
 
     def fingerprint(self, student: Checkpoint) -> str:
         options = asdict(replace(self._options, memory=None))

@@ -11,10 +11,10 @@ from mobe_converters.progress import SILENT
 from mobe_converters.tuning import network as networks
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.experts import Experts
-from mobe_converters.tuning.lessons import Text
 from mobe_converters.tuning.losses import mse_ce
 from mobe_converters.tuning.merged import MergedCheckpoint, MergedRounded
 from mobe_converters.tuning.network import Network
+from mobe_converters.tuning.text import Text
 from mobe_converters.tuning.writing import FREE, write_text, writer
 from tests import tiny
 

@@ -137,6 +137,16 @@ def test_a_thorough_conversion_tunes_the_rounded_weights(variant, brief, tmp_pat
     assert "Validation KL against" in (tmp_path / "page.html").read_text()
 
 
+def test_a_thorough_conversion_resumes_its_fine_tuning(granite, brief, tmp_path):
+    out, progress = tmp_path / "m.onnx", Recorder()
+    mobe_export.convert(granite, tmp_path / "whole.onnx", **brief)
+    with pytest.raises(Killed):
+        mobe_export.convert(granite, out, progress=Recorder("After    20,480"), **brief)
+    mobe_export.convert(granite, out, progress=progress, **brief)
+    assert progress.resumed["Fine-tuning"] == 8
+    assert (tmp_path / "m.onnx.data").read_bytes() == (tmp_path / "whole.onnx.data").read_bytes()
+
+
 def test_a_thorough_conversion_keeps_the_tuned_checkpoint(granite, brief, tmp_path):
     out, kept = tmp_path / "model.onnx", tmp_path / "kept"
     mobe_export.convert(granite, out, precision="fp32", keep_checkpoint=kept, **brief)
