@@ -16,6 +16,7 @@ _RANK_SHARE = 7 / 8  # of the shorter side: its last directions are worth less t
 # Saving less than this share of the most a matrix can is little cheaper by the parameter, and
 # makes more matrices to fit and larger pools to read.
 _LEAST_SHARE = 0.5
+_MIXING_LOSS = 1.35  # beside the select form's, at equal parameters
 _OFFERED_SHARES = (_LEAST_SHARE, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
@@ -88,7 +89,8 @@ class Budget:
     def loss_ratio(self, shape: FactorShape) -> float:
         """A fit's loss over its rough loss. The curve follows measurements on Granite."""
         share = min(1, max(0, shape.saving(self.geometry) / max(1, self._most)))
-        return float(0.385 * share**1.65 + 0.615 * share**17)
+        form = _MIXING_LOSS if shape.activation else 1
+        return float(form * (0.385 * share**1.65 + 0.615 * share**17))
 
     def _require(self, reduction: float) -> None:
         if reduction > self.limit + TOLERANCE:
