@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.sources import open_folder
 from mobe_converters.conversion import Conversion
 from mobe_converters.options import CompressOptions, Storage, TuningOptions
@@ -11,6 +12,7 @@ from mobe_converters.progress import SILENT
 from mobe_converters.tuning import network as networks
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.experts import Experts
+from mobe_converters.tuning.lessons import Lessons
 from mobe_converters.tuning.losses import mse_ce
 from mobe_converters.tuning.merged import MergedCheckpoint, MergedRounded
 from mobe_converters.tuning.network import Network
@@ -51,11 +53,25 @@ def test_the_network_gives_the_logits_of_transformers(variant, tmp_path):
 
 
 def test_written_tokens_follow_their_opening_and_the_models_distribution(granite, tmp_path):
-    with writer(open_folder(granite), tmp_path / "writer") as decoder:
-        windows = write_text(decoder, torch.tensor([[9, 77, FREE]]).repeat(8000, 1), 0, SILENT)
+    checkpoint, openings = open_folder(granite), torch.tensor([[9, 77, FREE]]).repeat(8000, 1)
+    head = Network(checkpoint, CPU, torch.float32, "whole").logits
+    with writer(checkpoint, read_metadata(checkpoint), tmp_path / "writer") as decoder:
+        windows, _ = write_text(decoder, head, openings, 0, SILENT)
     assert (windows[:, :2] == torch.tensor([9, 77])).all()
     expected = tiny.reference(granite)(windows[:1, :2]).logits[0, 1].softmax(-1)
     assert (windows[:, 2].bincount(minlength=261) / 8000 - expected).abs().sum() / 2 < 0.09
+
+
+def test_lessons_hold_the_teachers_logits_and_validation_its_exact_ones(granite, tmp_path):
+    checkpoint = open_folder(granite)
+    text = Text(checkpoint, TuningOptions(tokens=1024))
+    lessons = Lessons(text, Network(checkpoint, CPU, torch.float32, "whole"), tmp_path)
+    lessons.prepare(SILENT)
+    windows = range(len(text.windows))
+    expected = tiny.reference(granite)(lessons.tokens(windows)).logits
+    errors = (torch.stack([*map(lessons.logits, windows)]) - expected).norm(dim=-1)
+    errors /= expected.norm(dim=-1)
+    assert errors[text.validation].max() < 0.005 and errors[text.training].median() < 0.05
 
 
 def test_the_blockwise_mode_holds_one_layers_weights(monkeypatch, tmp_path):

@@ -48,11 +48,18 @@ def require_exportable(checkpoint: Checkpoint) -> None:
 
 
 def write_decoder(
-    checkpoint: Checkpoint, path: Path, packer: Packer, metadata: Metadata, progress: Progress
+    checkpoint: Checkpoint,
+    path: Path,
+    packer: Packer,
+    metadata: Metadata,
+    progress: Progress,
+    headless: bool = False,
 ) -> None:
+    """A `headless` file gives what the output head reads, in place of logits."""
     data_path = contract.data_path(path)
     with writing(data_path), data_path.open("wb") as data:
-        model = _DecoderBuilder(checkpoint, packer, ModelGraph(data)).build(metadata, progress)
+        builder = _DecoderBuilder(checkpoint, packer, ModelGraph(data))
+        model = builder.build(metadata, progress, headless)
     with writing(path):
         path.write_bytes(ir.to_proto(model).SerializeToString())
 
@@ -73,11 +80,11 @@ class _DecoderBuilder:
         self._last = graph.cast(last, ir.DataType.INT32)
         self._bias = graph.op("Where", graph.cast(mask, ir.DataType.BOOL), 0.0, _MASKED)
 
-    def build(self, metadata: Metadata, progress: Progress) -> ir.Model:
+    def build(self, metadata: Metadata, progress: Progress, headless: bool) -> ir.Model:
         checkpoint, graph = self._checkpoint, self._graph
         progress.start("Exporting", len(checkpoint.layers))
-        head = self._matrix(None, Linear.holding(EMBEDDING))
-        hidden = look_up_rows(graph, head, self._ids, self._config.hidden_size)
+        embedding = self._matrix(None, Linear.holding(EMBEDDING))
+        hidden = look_up_rows(graph, embedding, self._ids, self._config.hidden_size)
         hidden = graph.op("Mul", hidden, float(self._decoder.embedding_scale))
         for layer in checkpoint.layers:
             graph.scope = f"layers.{layer}/"
@@ -91,13 +98,17 @@ class _DecoderBuilder:
             hidden = graph.op("Add", hidden, feed_forward(normed, layer))
             progress.advance()
         graph.scope = ""
-        if checkpoint.head_name != EMBEDDING:
-            head = self._matrix(None, Linear.holding(checkpoint.head_name))
+        output = self._norm(hidden, "model.norm") if headless else self._logits(hidden, embedding)
+        size = self._config.hidden_size if headless else self._config.vocab_size
+        output.name, output.dtype = contract.LOGITS, FLOAT
+        output.shape = ir.Shape(["batch", "kept_length", size])
+        return graph.model(self._inputs, [output, *self._presents], metadata.to_properties())
+
+    def _logits(self, hidden: ir.Value, embedding: Matrix) -> ir.Value:
+        name = self._checkpoint.head_name
+        head = embedding if name == EMBEDDING else self._matrix(None, Linear.holding(name))
         normed = self._norm(hidden, "model.norm", self._decoder.logit_scale)
-        logits = graph.linear(normed, head, self._config.vocab_size)
-        logits.name = contract.LOGITS
-        logits.shape = ir.Shape(["batch", "kept_length", self._config.vocab_size])
-        return graph.model(self._inputs, [logits, *self._presents], metadata.to_properties())
+        return self._graph.linear(normed, head, self._config.vocab_size)
 
     def _rotary_angles(self, positions: ir.Value) -> list[ir.Value]:
         """Cosines and sines, computed at each step: tables would be as long as the context."""

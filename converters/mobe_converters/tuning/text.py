@@ -19,7 +19,8 @@ class Text:
     """Making one reads the text and checks it. Its first windows are for validation."""
 
     def __init__(self, teacher: Checkpoint, options: TuningOptions) -> None:
-        metadata, vocabulary = read_metadata(teacher), teacher.config.vocab_size
+        metadata = self.metadata = read_metadata(teacher)
+        vocabulary = teacher.config.vocab_size
         self.is_written, self.seed = options.data is None, options.seed
         length, epochs = min(WINDOW, metadata.context_length), options.epochs or 1
         wanted = MOST_TUNING_TEXT

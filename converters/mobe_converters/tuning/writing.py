@@ -1,9 +1,9 @@
 """Text that a model writes itself."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -11,7 +11,6 @@ import torch
 from mobe_converters.calibration.documents import Document, read_documents
 from mobe_converters.calibration.windows import TEMPLATE_DATE, plain_text
 from mobe_converters.checkpoints.checkpoint import Checkpoint
-from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.files import scratch_folder
 from mobe_converters.layerwise import sample
 from mobe_converters.onnx_export.decoder import write_decoder
@@ -54,26 +53,29 @@ def openings(
 
 
 @contextmanager
-def writer(checkpoint: Checkpoint, folder: Path) -> Iterator[Decoder]:
-    """The model at int8 on our own kernels, which write several times as fast as torch."""
+def writer(checkpoint: Checkpoint, metadata: Metadata, folder: Path) -> Iterator[Decoder]:
+    """The model less its head, at int8 on our own kernels: several times as fast as torch."""
     with scratch_folder(folder):
         path = folder / "writer.onnx"
-        write_decoder(
-            checkpoint, path, Packer(checkpoint, "int8"), read_metadata(checkpoint), SILENT
-        )
+        write_decoder(checkpoint, path, Packer(checkpoint, "int8"), metadata, SILENT, headless=True)
         yield Decoder(path)
 
 
 def write_text(
-    decoder: Decoder, windows: torch.Tensor, seed: int, progress: Progress
-) -> torch.Tensor:
-    """The windows, with their `FREE` tokens sampled."""
+    decoder: Decoder,
+    head: Callable[[torch.Tensor], torch.Tensor],
+    windows: torch.Tensor,
+    seed: int,
+    progress: Progress,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The windows with their `FREE` tokens sampled, and what the head read at each token."""
     generator, windows = torch.Generator().manual_seed(seed), windows.clone()
     cache = decoder.new_cache(*windows.shape)
-    progress.advance(len(windows))
-    for last, following in pairwise(windows.unbind(1)):
-        logits = torch.from_numpy(decoder.step(cache, last.tolist()))
-        drawn = sample(logits.softmax(-1), generator)[:, 0]
-        following.copy_(torch.where(following == FREE, drawn, following))
+    states: list[torch.Tensor] = []
+    for tokens in windows.unbind(1):
+        if states:
+            drawn = sample(head(states[-1]).softmax(-1), generator)[:, 0].cpu()
+            tokens.copy_(torch.where(tokens == FREE, drawn, tokens))
+        states.append(torch.from_numpy(decoder.step(cache, tokens.tolist())))
         progress.advance(len(windows))
-    return windows
+    return windows, torch.stack(states, 1)
