@@ -9,7 +9,7 @@ import torch
 
 from mobe_converters.calibration.windows import evaluation_windows
 from mobe_converters.checkpoints.checkpoint import Checkpoint
-from mobe_converters.checkpoints.metadata import read_metadata, token_table
+from mobe_converters.checkpoints.metadata import read_metadata, same_tokens
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.devices import choose_device
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun, Run, TappedModel
@@ -44,7 +44,7 @@ def eval(
     original = open_source(against, "--against")
     metadata = read_metadata(original)
     own = model.decoder.metadata if isinstance(model, TappedModel) else read_metadata(model)
-    if _sizes(model) != _sizes(original) or token_table(own) != token_table(metadata):
+    if _sizes(model) != _sizes(original) or not same_tokens(own, metadata):
         raise MobeError(
             f"--in {source} was not made from --against {against}: their tokenizers, "
             "vocabulary sizes or experts differ."

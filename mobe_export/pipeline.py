@@ -14,10 +14,10 @@ from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_source
 from mobe_converters.conversion import Conversion, Converted
-from mobe_converters.devices import choose_device, deterministic, float_dtype
+from mobe_converters.devices import choose_device, float_dtype
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
 from mobe_converters.evaluation.scores import agreement, require_parity
-from mobe_converters.files import copy_folder, folder_bytes, link_folder, require_space, staged
+from mobe_converters.files import copy_folder, folder_bytes, require_space, staged
 from mobe_converters.finetune import Finetuning, require_same_tokens
 from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
 from mobe_converters.onnx_export.packing import Packer
@@ -33,7 +33,6 @@ from mobe_converters.progress import SILENT, Progress
 from mobe_converters.reports import Agreement, Report
 from mobe_converters.work import WorkFolder
 from mobe_export.outputs import StrPath, folder_output, onnx_outputs, page_output, require_apart
-from mobe_export.page import write_page
 from mobe_runtime.decoder import Decoder
 from mobe_runtime.errors import MobeError
 
@@ -85,9 +84,12 @@ def convert(
         page_staging = keeping.enter_context(staged([page])) if page else None
         converted = conversion.run(work.path, progress, advise=True)
         if kept and converted.folder:
-            link_folder(converted.folder, keeping.enter_context(staged([kept])) / kept.name)
+            copy = keeping.enter_context(staged([kept])) / kept.name
+            copy_folder(converted.folder, copy, link=True)
         result = exporter.write(converted, staging / outputs[0].name, compare=True)
         if page and page_staging and converted.analysis:
+            from mobe_export.page import write_page  # matplotlib is slow to import
+
             write_page(
                 page_staging / page.name, original, converted.analysis, result, converted.plan
             )
@@ -120,7 +122,8 @@ def compress(
     work = WorkFolder(folder, work_dir, conversion.fingerprint)
     require_space([(folder, conversion.checkpoint_bytes), work.needs(conversion.work_bytes)])
     with work.open(), staged([folder]) as staging:
-        link_folder(conversion.run(work.path, progress).checkpoint.folder, staging / folder.name)
+        made = conversion.run(work.path, progress).checkpoint.folder
+        copy_folder(made, staging / folder.name, link=True)
     checkpoint = open_folder(folder)
     return _report(original, checkpoint.parameters, folder, checkpoint.weight_bytes)
 
@@ -151,9 +154,9 @@ def finetune(
     work = WorkFolder(folder, work_dir, finetuning.fingerprint(student))
     size = student.weight_bytes
     require_space([(folder, size), work.needs(finetuning.disk_bytes + size)])
-    with work.open(), staged([folder]) as staging, torch.no_grad(), deterministic():
+    with work.open(), staged([folder]) as staging:
         tuned, tuning = finetuning.run(student, work.path, progress)
-        (copy_folder if tuned is student else link_folder)(tuned.folder, staging / folder.name)
+        copy_folder(tuned.folder, staging / folder.name, link=tuned is not student)
     report = _report(student, tuned.parameters, folder, open_folder(folder).weight_bytes)
     return replace(report, tuning=tuning)
 

@@ -43,8 +43,8 @@ class Compression:
     def _fit(self, name: str, problem: Problem, progress: Progress) -> Fit:
         if self._sharing.has(name):
             return problem.complete(self._sharing.bases(name))
-        (bases,) = self._fitter.fit([name], Joint.of(problem), self._shapes[name], progress)
-        return problem.complete(bases)
+        fitted = self._fitter.fit([name], Joint.of(problem), self._shapes[name], progress)
+        return problem.complete(fitted.bases[0])
 
     def write_layer(
         self, layer: int, experts: Callable[[], ExpertLayer], progress: Progress

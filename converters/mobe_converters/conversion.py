@@ -31,7 +31,7 @@ from mobe_converters.planning.prices import fit_loss
 from mobe_converters.progress import Progress
 from mobe_converters.quantise import Quantisation
 from mobe_converters.reports import Analysis, Prediction, Tuning
-from mobe_converters.sharing import Sharing, groups_to_share, waiting_bytes
+from mobe_converters.sharing import Sharing, groups_to_share, may_share, waiting_bytes
 from mobe_runtime.errors import MobeError
 
 _LAYER_STEPS = 40  # a layer's metrics take about as long as so many steps of a fit
@@ -112,29 +112,27 @@ class Conversion:
     @property
     def work_bytes(self) -> int:
         """At most, at the peak. Rounded weights wait at a byte each."""
-        source, shapes = self._source, self._estimate.shapes.values()
+        source = self._source
         rounded = source.parameters if self._storage.is_narrow else 0
         total = self.calibration.disk_bytes + self.checkpoint_bytes + rounded
-        if self._options.share_bases != "layer" or (
-            self._factors and any(s.shared_by for s in shapes)
-        ):
+        if self._factors and may_share(self._options.share_bases, self._estimate.shapes):
             total += waiting_bytes(source, self.calibration.dtype)
         if self._finetuning:
-            total += self._finetuning.disk_bytes + (rounded or source.weight_bytes)
+            total += self._finetuning.disk_bytes + (0 if rounded else source.weight_bytes)
         return total
 
+    @torch.no_grad()
+    @deterministic()
     def run(self, work: Path, progress: Progress, advise: bool = False) -> Converted:
         """Resumes from what `work` holds. With `advise`, says what the plan should give."""
         converted = Converted(self._source, None, self._estimate)
-        with torch.no_grad(), deterministic():
-            if self._priced or self._writes_checkpoint:
-                converted = self._shrink(
-                    self.calibration.gather(work, progress), work, progress, advise
-                )
-            if self._finetuning:
-                tuned, tuning = self._finetuning.run(converted.checkpoint, work, progress)
-                folder = tuned.folder if isinstance(tuned, MobeCheckpoint) else converted.folder
-                converted = replace(converted, checkpoint=tuned, folder=folder, tuning=tuning)
+        if self._priced or self._writes_checkpoint:
+            statistics = self.calibration.gather(work, progress)
+            converted = self._shrink(statistics, work, progress, advise)
+        if self._finetuning:
+            tuned, tuning = self._finetuning.run(converted.checkpoint, work, progress)
+            folder = tuned.folder if isinstance(tuned, MobeCheckpoint) else converted.folder
+            converted = replace(converted, checkpoint=tuned, folder=folder, tuning=tuning)
         return converted
 
     def _shrink(

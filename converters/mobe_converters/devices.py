@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch.utils import deterministic as memory
 
 from mobe_converters.options import DTYPES
 from mobe_runtime.errors import MobeError
+
+_CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -32,7 +35,9 @@ def choose_device(name: str | None) -> torch.device:
 def memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = _CONTAINER_MEMORY.read_text().strip() if _CONTAINER_MEMORY.exists() else ""
+    return min(physical, int(limit)) if limit.isdigit() else physical
 
 
 def float_dtype(name: str) -> torch.dtype:

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -109,23 +109,16 @@ def staged(outputs: Sequence[Path]) -> Iterator[Path]:
                 (folder / output.name).rename(output)
 
 
-def copy_folder(folder: Path, copy: Path) -> None:
-    """Of its files, for a folder that is the user's: a change to one must not reach the other."""
+def copy_folder(folder: Path, copy: Path, link: bool) -> None:
+    """Of its files. Never `link` a user's folder: a change to one would reach the other."""
     with writing(copy):
         copy.mkdir()
         for file in filter(Path.is_file, folder.iterdir()):
+            if link:
+                with suppress(OSError):  # not every disk has hard links
+                    (copy / file.name).hardlink_to(file)
+                    continue
             shutil.copyfile(file, copy / file.name)
-
-
-def link_folder(folder: Path, copy: Path) -> None:
-    """Copies a folder of files, with hard links where the disk has them."""
-    with writing(copy):
-        copy.mkdir()
-        for file in filter(Path.is_file, folder.iterdir()):
-            try:
-                (copy / file.name).hardlink_to(file)
-            except OSError:
-                shutil.copyfile(file, copy / file.name)
 
 
 def folder_bytes(folder: Path) -> int:

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
-from mobe_converters.checkpoints.metadata import read_metadata, token_table
+from mobe_converters.checkpoints.metadata import read_metadata, same_tokens
 from mobe_converters.checkpoints.mobe import MobeCheckpoint, MobeWriter
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, public_name, source_record
-from mobe_converters.devices import fast_dtype
+from mobe_converters.devices import deterministic, fast_dtype
 from mobe_converters.options import TuningOptions
 from mobe_converters.progress import Progress
 from mobe_converters.reports import Tuning
@@ -25,10 +25,8 @@ from mobe_runtime.errors import MobeError
 
 
 def require_same_tokens(student: Checkpoint, teacher: Checkpoint) -> None:
-    ours, theirs = (
-        (each.config.vocab_size, token_table(read_metadata(each))) for each in (student, teacher)
-    )
-    if ours != theirs:
+    sizes_differ = student.config.vocab_size != teacher.config.vocab_size
+    if sizes_differ or not same_tokens(read_metadata(student), read_metadata(teacher)):
         raise MobeError(
             f"--teacher {teacher.folder} is not the original of {student.folder}: "
             "their tokenizers or vocabulary sizes differ."
@@ -57,6 +55,8 @@ class Finetuning:
     def _network(self, checkpoint: Checkpoint) -> Network:
         return Network(checkpoint, self._device, self._dtype, self._memory(checkpoint))
 
+    @torch.no_grad()
+    @deterministic()
     def run(self, student: Checkpoint, work: Path, progress: Progress) -> tuple[Checkpoint, Tuning]:
         """Resumes from what `work` holds. A MoBE checkpoint gives another, in that folder."""
         progress.note(f"Fine-tuning on {self._device}, in the {self._memory(student)} mode.")

@@ -12,7 +12,7 @@ from mobe_converters.checkpoints.mobe import MobeCheckpoint
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.factoring.factors import Bases, FactorShape
 from mobe_converters.factoring.fit import cluster_bases, fit_bases, refit_bases
-from mobe_converters.factoring.joint import Joint
+from mobe_converters.factoring.joint import Fitted, Joint
 from mobe_converters.progress import Progress
 from mobe_runtime.errors import MobeError
 
@@ -44,19 +44,20 @@ class Fitter:
         shape: FactorShape,
         progress: Progress,
         try_clusters: bool = False,
-    ) -> list[Bases]:
+    ) -> Fitted:
         """`names` are the matrices of `joint`'s layers."""
         dtype, on_step = self._calibration.source.dtype, partial(progress.advance, len(names))
         if self._donor:
             start = [self._donor.bases(name) for name in names]
             pool = start[0].pool.to(dtype)
             start = [Bases(pool, each.usage, each.activation) for each in start]
-            return refit_bases(joint, shape, self.steps, start, on_step)
+            refitted = refit_bases(joint, shape, self.steps, start, on_step)
+            return Fitted(joint, start).or_better(Fitted(joint, refitted))
         # Its own stream for each pool, so that a resumed run draws the same numbers.
         layer, projection = matrix_place(names[0])
         seed = zlib.crc32(f"{layer} {projection}".encode(), self._calibration.options.seed)
         generator = torch.Generator().manual_seed(seed)
-        bases = fit_bases(joint, shape, self.steps, generator, dtype, on_step)
+        fitted = Fitted(joint, fit_bases(joint, shape, self.steps, generator, dtype, on_step))
         if try_clusters and not shape.activation:
-            return min(bases, cluster_bases(joint, shape, generator, dtype), key=joint.loss)
-        return bases
+            return fitted.or_better(Fitted(joint, cluster_bases(joint, shape, generator, dtype)))
+        return fitted

@@ -28,6 +28,20 @@ def sample(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Ten
     return tokens.clamp(max=cumulative.shape[1] - 1)
 
 
+def module_weights(
+    checkpoint: Checkpoint, layer: int | None, device: torch.device, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """A layer's, or for None the rest, as transformers' modules hold them."""
+    tensors = {name: checkpoint.tensor(name).to(device, dtype) for name in checkpoint.names(layer)}
+    if layer is not None and layer in checkpoint.moe_layers:
+        matrices = {
+            name: checkpoint.dense_experts(layer, name).to(device, dtype).contiguous()
+            for name in PROJECTIONS
+        }
+        tensors |= MODULE_LAYOUT.tensors(checkpoint.block(layer), matrices)
+    return tensors
+
+
 class _Tap(nn.Module):
     """Stands in for a layer: records what the model passes it, and answers with `output`."""
 
@@ -92,15 +106,8 @@ class LayerwiseModel:
     @contextmanager
     def layer(self, index: int) -> Iterator[None]:
         """Holds a layer's weights, for `run`."""
-        checkpoint = self.checkpoint
-        tensors = {
-            name.split(".", 3)[3]: checkpoint.tensor(name) for name in checkpoint.names(index)
-        }
-        if index in checkpoint.moe_layers:
-            tensors |= MODULE_LAYOUT.tensors(
-                checkpoint.family.block,
-                {name: self.place(checkpoint.dense_experts(index, name)) for name in PROJECTIONS},
-            )
+        weights = module_weights(self.checkpoint, index, self.device, self.dtype)
+        tensors = {name.split(".", 3)[3]: weights.pop(name) for name in list(weights)}
         with self._loaded(self._layers[index], tensors):
             yield
 

@@ -13,7 +13,7 @@ from mobe_converters.analysis.survey import Survey
 from mobe_converters.calibration.statistics import Statistics
 from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name, matrix_place
 from mobe_converters.factoring.factors import Bases, FactorShape
-from mobe_converters.factoring.joint import Joint
+from mobe_converters.factoring.joint import Fitted, Joint
 from mobe_converters.factoring.likeness import alike
 from mobe_converters.factoring.problem import Problem
 from mobe_converters.files import write_tensors
@@ -26,9 +26,17 @@ _LEAST_LIKENESS = 0.5  # for `auto` to try a cluster
 Group = tuple[str, ...]  # the names of matrices
 
 
+def _given_groups(shapes: Mapping[str, FactorShape]) -> list[Group]:
+    return sorted({shape.shared_by for shape in shapes.values()} - {()})
+
+
+def may_share(mode: str, shapes: Mapping[str, FactorShape]) -> bool:
+    return mode != "layer" or bool(_given_groups(shapes))
+
+
 def groups_to_share(mode: str, shapes: Mapping[str, FactorShape], survey: Survey) -> list[Group]:
     if mode == "layer":
-        return sorted({shape.shared_by for shape in shapes.values()} - {()})
+        return _given_groups(shapes)
     groups = []
     for projection in PROJECTIONS:
         layers = [layer for layer, kind in map(matrix_place, shapes) if kind == projection]
@@ -45,6 +53,11 @@ def waiting_bytes(source: Checkpoint, dtype: torch.dtype) -> int:
     metrics = geometry.experts * (geometry.hidden**2 + geometry.width**2)
     each = (2 * geometry.parameters + metrics) * dtype.itemsize + 6 * geometry.parameters
     return (each + 8 * geometry.hidden**2) * len(PROJECTIONS) * len(source.moe_layers)
+
+
+def _tensors(names: Group, fitted: Fitted) -> dict[str, torch.Tensor]:
+    usages = {f"{name}.usage": each.usage for name, each in zip(names, fitted.bases, strict=True)}
+    return usages | {f"{names[0]}.pool": fitted.bases[0].pool}
 
 
 class Sharing:
@@ -109,27 +122,24 @@ class Sharing:
         device = str(self._statistics.calibration.device)
         return Problem(**load_file(self._path("problem", name), device=device))
 
-    def _fit(
-        self, names: Group, shape: FactorShape, progress: Progress
-    ) -> tuple[float, dict[str, torch.Tensor]]:
-        """The loss, and the tensors to store."""
+    def _fit(self, names: Group, shape: FactorShape, progress: Progress) -> Fitted:
         joint = Joint([partial(self._problem, name) for name in names])
-        bases = self._fitter.fit(names, joint, shape, progress, try_clusters=True)
-        usages = {f"{name}.usage": each.usage for name, each in zip(names, bases, strict=True)}
-        return joint.loss(bases), usages | {f"{names[0]}.pool": bases[0].pool}
+        return self._fitter.fit(names, joint, shape, progress, try_clusters=True)
 
     def _fit_group(self, group: Group, progress: Progress) -> dict[str, torch.Tensor]:
-        loss, tensors = self._fit(group, self._joined(group), progress)
+        shared = self._fit(group, self._joined(group), progress)
         layers = ", ".join(str(matrix_place(name)[0]) for name in group)
         subject = f"The {matrix_place(group[0])[1]} matrices of layers {layers}"
         if not self._on_trial:
             progress.note(f"{subject} share their bases.")
-            return tensors
-        apart = [self._fit((name,), self._shapes[name], progress) for name in group]
-        ratio = loss / (sum(each for each, _ in apart) + 1e-30)
+            return _tensors(group, shared)
+        apart = {name: self._fit((name,), self._shapes[name], progress) for name in group}
+        ratio = shared.loss / (sum(each.loss for each in apart.values()) + 1e-30)
         verdict = "share their bases" if ratio < 1 else "keep their own bases"
         progress.note(f"{subject} {verdict}: sharing gives {ratio:.2g} times the error.")
-        return tensors if ratio < 1 else {k: v for _, own in apart for k, v in own.items()}
+        if ratio < 1:
+            return _tensors(group, shared)
+        return {k: v for name, own in apart.items() for k, v in _tensors((name,), own).items()}
 
     def has(self, name: str) -> bool:
         return any(name in group for group in self._groups)

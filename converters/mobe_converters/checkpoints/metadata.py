@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat template and generation settings."""
 
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -33,6 +34,7 @@ def _token_ids(value: int | list[int] | None) -> list[int]:
     return [value] if isinstance(value, int) else value or []
 
 
+@lru_cache(maxsize=2)  # a command has at most a model and its original
 def read_metadata(checkpoint: Checkpoint) -> Metadata:
     tokenizer = _load_tokenizer(checkpoint)
     path = checkpoint.folder / "generation_config.json"
@@ -55,6 +57,6 @@ def read_metadata(checkpoint: Checkpoint) -> Metadata:
     )
 
 
-def token_table(metadata: Metadata) -> dict[str, int]:
-    tokens: dict[str, int] = Tokenizer.from_str(metadata.tokenizer).get_vocab()
-    return tokens
+def same_tokens(first: Metadata, second: Metadata) -> bool:
+    ours, theirs = (Tokenizer.from_str(each.tokenizer).get_vocab() for each in (first, second))
+    return bool(ours == theirs)

@@ -128,13 +128,13 @@ def refit_bases(
     start: Sequence[Bases],
     on_step: Callable[[], None] = lambda: None,
 ) -> list[Bases]:
-    """From the bases of a similar model, which it keeps unless it does better."""
+    """From the bases of a similar model."""
     pool = joint.whitened(start[0].pool.to(joint.device, torch.float32))
     usage = torch.cat([each.usage for each in start]).to(joint.device)
     kind, usage = (_Mix, usage.clamp(min=1e-9).log()) if shape.activation else (_Select, usage)
     form = kind(joint, shape, (pool / _spread(pool), usage))
     _descend(form, steps, _REFIT_SHARE, on_step)
-    return min(list(start), form.bases(start[0].pool.dtype), key=joint.loss)
+    return form.bases(start[0].pool.dtype)
 
 
 def _descend(form: _Form, steps: int, share: float, on_step: Callable[[], None]) -> None:

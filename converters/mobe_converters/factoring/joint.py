@@ -1,7 +1,8 @@
 """The layers that use one pool, seen in one whitened space."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 
@@ -60,6 +61,19 @@ class Joint:
             result[label] += target.mT @ target
         return result
 
-    def loss(self, bases: Sequence[Bases]) -> float:
-        pairs = zip(self.layers, bases, strict=True)
+
+@dataclass(frozen=True)
+class Fitted:
+    """Bases for each of a joint's layers."""
+
+    joint: Joint
+    bases: Sequence[Bases]
+
+    @cached_property
+    def loss(self) -> float:
+        """It solves every layer, so it waits until it is wanted."""
+        pairs = zip(self.joint.layers, self.bases, strict=True)
         return sum(layer().complete(each).loss for layer, each in pairs)
+
+    def or_better(self, other: "Fitted") -> "Fitted":
+        return other if other.loss < self.loss else self

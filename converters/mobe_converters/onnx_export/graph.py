@@ -133,10 +133,10 @@ class ModelGraph(Nodes):
                 continue
             owner = packed.owner or prefix
             if owner not in self._pools:
-                self._pools[owner] = self.matrix(f"{owner}.pool", packed.pool)
+                self._pools[owner] = self.matrix(f"{owner}.pool", packed.pool())
             inputs += [*self._pools[owner].inputs, self.weight(f"{prefix}.usage", packed.usage)]
             form = Form.POOL_FIRST if geometry.pool_first(projection) else Form.POOL_LAST
-            encodings = packed.own.encoding, packed.pool.encoding
+            encodings = packed.own.encoding, self._pools[owner].encoding
             layouts.append(Layout(form, *encodings, packed.activation or ""))
             if packed.activation:
                 attributes[f"{projection}_basis_activation"] = packed.activation

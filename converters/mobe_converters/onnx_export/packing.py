@@ -6,7 +6,9 @@ neighbours are what one lane of a dot-product instruction takes, on x86, Arm and
 Narrow codes share the bytes of those lanes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -34,7 +36,7 @@ class Packed:
 @dataclass(frozen=True)
 class PackedProjection:
     own: Packed
-    pool: Packed | None = None
+    pool: Callable[[], Packed] | None = None  # a shared one is packed for its first user alone
     usage: torch.Tensor | None = None
     activation: str | None = None  # of the mix form
     owner: str | None = None  # the matrix that a shared pool is stored with
@@ -79,8 +81,12 @@ def pack_projection(
     own, pool = stored.matrices(pool_first)
     bases = stored.bases
     return PackedProjection(
-        pack(own, encoding), pack(pool, encoding), bases.usage, bases.activation
+        pack(own, encoding), partial(pack, pool, encoding), bases.usage, bases.activation
     )
+
+
+def _pack_pool(checkpoint: RoundedCheckpoint, matrix: str) -> Packed:
+    return pack_rounded(checkpoint.rounded_pool(matrix))
 
 
 class Packer:
@@ -100,7 +106,7 @@ class Packer:
         if isinstance(checkpoint, RoundedCheckpoint):
             packed = PackedProjection(pack_rounded(checkpoint.rounded(layer, name)))
             if shape:
-                pool = pack_rounded(checkpoint.rounded_pool(name))
+                pool = partial(_pack_pool, checkpoint, name)
                 packed = PackedProjection(
                     packed.own, pool, checkpoint.usage(name), shape.activation
                 )

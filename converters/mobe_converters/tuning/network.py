@@ -11,9 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from mobe_converters.checkpoints.checkpoint import OUTPUT_HEAD, Checkpoint, layer_prefix
-from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
 from mobe_converters.devices import memory_bytes
-from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.layerwise import module_weights
 from mobe_converters.tuning.experts import Experts
 
 Tensors = dict[str, torch.Tensor]
@@ -95,14 +94,9 @@ def _under(prefix: str, tensors: Tensors) -> Tensors:
 def _read(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, layer: int | None
 ) -> Tensors:
-    tensors = {name: checkpoint.tensor(name).to(device, dtype) for name in checkpoint.names(layer)}
+    tensors = module_weights(checkpoint, layer, device, dtype)
     if layer is not None and layer in checkpoint.moe_layers:
         block = checkpoint.block(layer)
-        matrices = {
-            name: checkpoint.dense_experts(layer, name).to(device, dtype).contiguous()
-            for name in PROJECTIONS
-        }
-        tensors |= MODULE_LAYOUT.tensors(block, matrices)
         for name in ("gate_up", "down"):
             weight = tensors[f"{block}.experts.{name}_proj"]
             tensors[f"{block}.experts.{name}_gain"] = weight.new_zeros(weight.shape[:2])

@@ -98,7 +98,7 @@ class Training:
         self._optimiser.zero_grad()
 
     def _validate(self, step: int, progress: Progress) -> None:
-        tokens = self._length * sum(map(len, self._batches[:step]))
+        tokens = self._length * min(step * len(self._batches[0]), len(self._lessons.text.order))
         point = TuningPoint(tokens, validation_kl(self._student, self._lessons))
         if not step and not math.isfinite(point.kl):
             raise MobeError("The model's numbers overflow. Check its weights.")
