@@ -36,7 +36,8 @@ def unseen_kl(layer: ExpertLayer, projection: str, factors: Factors) -> float:
     error = rebuilt if layer.geometry.pool_along_hidden else rebuilt.mT
     error -= whole.mT if projection == "down" else whole
     unseen = layer.trace.part(slice(-UNSEEN_TOKENS, None))
-    return first_order_costs(unseen, layer.matrices, {projection: error}, layer.dtype)[projection]
+    errors = {projection: error}
+    return first_order_costs(unseen, layer.matrices, errors, layer.dtype, layer.gating)[projection]
 
 
 def shapes(budget: Budget) -> Mapping[str, FactorShape]:

@@ -10,7 +10,7 @@ import torch
 from mobe_converters.analysis.forecast import forecast
 from mobe_converters.analysis.survey import survey
 from mobe_converters.calibration.statistics import Calibration
-from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.mobe import FactoredCheckpoint
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.devices import choose_device, deterministic
 from mobe_converters.files import require_space, staged
@@ -44,7 +44,7 @@ def analyze(
         raise MobeError("analyze needs text to predict KL, so --calibration cannot be none.")
     page = page_output(report, force) if report else None
     original = open_source(source)
-    if isinstance(original, MobeCheckpoint):
+    if isinstance(original, FactoredCheckpoint):
         raise MobeError(f"--in {source} is compressed already. Analyze its original.")
     rank = Planner(original).rank
     calibration = Calibration(original, replace(settings, effort="fast"), torch_device, needed=True)

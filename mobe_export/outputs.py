@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mobe_converters.checkpoints.checkpoint import CONFIG_FILE
+from mobe_converters.checkpoints.names import CONFIG_FILE
 from mobe_runtime.contract import data_path
 from mobe_runtime.errors import MobeError
 

@@ -11,14 +11,14 @@ from mobe_converters.calibration.windows import held_out_windows
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.expand import plain_bytes, write_plain
 from mobe_converters.checkpoints.metadata import read_metadata
-from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.mobe import FactoredCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_source
 from mobe_converters.conversion import Conversion, Converted
 from mobe_converters.devices import choose_device, float_dtype
 from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
 from mobe_converters.evaluation.scores import agreement, require_parity
 from mobe_converters.files import copy_folder, folder_bytes, require_space, staged
-from mobe_converters.finetune import Finetuning, require_same_tokens
+from mobe_converters.finetune import Finetuning, require_same_tokens, tuned_bytes
 from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
 from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.options import (
@@ -146,13 +146,13 @@ def finetune(
     settings, torch_device = TuningOptions(**options), choose_device(device)
     folder = folder_output(out, "--out", force)
     student, original = open_source(source), open_source(teacher, "--teacher")
-    if not isinstance(student, MobeCheckpoint):
+    if not isinstance(student, FactoredCheckpoint):
         raise MobeError(f"--in {source} is a plain checkpoint. `compress` it first.")
     require_apart(folder, "--out", [student.folder, original.folder, work_dir, settings.data])
     require_same_tokens(student, original)
     finetuning = Finetuning(original, settings, torch_device)
     work = WorkFolder(folder, work_dir, finetuning.fingerprint(student))
-    size = student.weight_bytes
+    size = tuned_bytes(student)
     require_space([(folder, size), work.needs(finetuning.disk_bytes + size)])
     with work.open(), staged([folder]) as staging:
         tuned, tuning = finetuning.run(student, work.path, progress)
@@ -207,7 +207,7 @@ def expand(
     torch_dtype = float_dtype(dtype) if dtype else None
     folder = folder_output(out, "--out", force)
     checkpoint = open_source(source)
-    if not isinstance(checkpoint, MobeCheckpoint):
+    if not isinstance(checkpoint, FactoredCheckpoint):
         raise MobeError(f"--in {source} is a plain checkpoint already; `compress` makes MoBE ones.")
     require_apart(folder, "--out", [checkpoint.folder])
     require_space([(folder, plain_bytes(checkpoint, torch_dtype))])
@@ -225,6 +225,7 @@ def _report(source: Checkpoint, parameters: int, output: Path, size: int) -> Rep
         original_parameters=source.original_parameters,
         parameters=parameters,
         reduction=1 - parameters / source.original_parameters,
+        left_out=source.left_out,
     )
 
 

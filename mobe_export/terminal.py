@@ -120,13 +120,16 @@ def _describe_evaluation(evaluation: Evaluation) -> str:
 
 def output_rows(report: Report) -> dict[str, str]:
     precision = f" at {report.precision} precision" if report.precision else ""
+    shrank = report.output_bytes <= report.source_bytes
     rows = {
         "Wrote": report.output,
         "Size": f"{report.output_bytes / 1e6:,.1f} MB{precision}, "
-        f"from {report.source_bytes / 1e6:,.1f} MB",
+        f"{'from' if shrank else 'larger than the source, of'} {report.source_bytes / 1e6:,.1f} MB",
         "Parameters": f"{report.parameters:,} of {report.original_parameters:,} "
         f"({report.reduction:.1%} removed)",
     }
+    if report.left_out:
+        rows["Left out"] = "; ".join(report.left_out)
     if tuning := report.tuning:
         rows["Fine-tuned"] = (
             f"validation KL {tuning.kl:.3f}, from {tuning.curve[0].kl:.3f}, "

@@ -44,7 +44,6 @@ QWEN3 = {
     "head_dim": 16,
     "norm_topk_prob": True,
 }
-# A new family, or a new option of one, is a line here.
 VARIANTS = {
     "granite": GRANITE,
     "granite-wide-biased": GRANITE | {"intermediate_size": 232, "attention_bias": True},
@@ -95,9 +94,13 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def reference(folder):
+def reference(folder, **options):
     model, loading = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        experts_implementation="eager",
+        output_loading_info=True,
+        **options,
     )
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     return model.eval().requires_grad_(False)

@@ -5,8 +5,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from mobe_converters.calibration.statistics import Calibration
-from mobe_converters.checkpoints.checkpoint import matrix_name
 from mobe_converters.checkpoints.mobe import MobeWriter
+from mobe_converters.checkpoints.names import matrix_name
 from mobe_converters.checkpoints.sources import public_name, source_record
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.factoring.joint import Joint

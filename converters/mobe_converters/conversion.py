@@ -10,12 +10,12 @@ from mobe_converters.analysis.forecast import forecast
 from mobe_converters.analysis.survey import survey
 from mobe_converters.calibration.statistics import Calibration, Statistics
 from mobe_converters.checkpoints.checkpoint import Checkpoint
-from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.mobe import FactoredCheckpoint
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, with_top_k
 from mobe_converters.compress import Compression
 from mobe_converters.devices import deterministic
-from mobe_converters.finetune import Finetuning
+from mobe_converters.finetune import Finetuning, tuned_bytes
 from mobe_converters.fitter import Fitter, open_donor
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.options import (
@@ -65,7 +65,7 @@ class Conversion:
         self._writes_checkpoint = self._factors or keeps_checkpoint
         if analyses and options.calibration == NO_CALIBRATION:
             raise MobeError("--report needs text to predict KL, so --calibration cannot be none.")
-        if (self._writes_checkpoint or analyses) and isinstance(original, MobeCheckpoint):
+        if (self._writes_checkpoint or analyses) and isinstance(original, FactoredCheckpoint):
             raise MobeError(
                 f"--in {original.folder} is already a MoBE checkpoint. `export` turns it into ONNX."
             )
@@ -106,8 +106,16 @@ class Conversion:
 
     @property
     def checkpoint_bytes(self) -> int:
-        share = 1 - (self._estimate.prediction.reduction if self._storage.precision else 0)
-        return int(self._source.weight_bytes * share) if self._writes_checkpoint else 0
+        """Whole matrices stay as they are stored, and factors take the embedding's type."""
+        source, geometry = self._source, self._source.geometry
+        if not self._writes_checkpoint:
+            return 0
+        shapes = self._estimate.shapes.values()
+        factors = sum(geometry.parameters - shape.saving(geometry) for shape in shapes)
+        whole = 1 - len(shapes) * geometry.parameters / source.parameters
+        planned = int(source.weight_bytes * whole + factors * source.dtype.itemsize)
+        # Under --max-size, the prices may yet leave everything whole.
+        return planned if self._storage.precision else max(planned, source.weight_bytes)
 
     @property
     def work_bytes(self) -> int:
@@ -118,7 +126,7 @@ class Conversion:
         if self._factors and may_share(self._options.share_bases, self._estimate.shapes):
             total += waiting_bytes(source, self.calibration.dtype)
         if self._finetuning:
-            total += self._finetuning.disk_bytes + (0 if rounded else source.weight_bytes)
+            total += self._finetuning.disk_bytes + (0 if rounded else tuned_bytes(source))
         return total
 
     @torch.no_grad()
@@ -131,7 +139,7 @@ class Conversion:
             converted = self._shrink(statistics, work, progress, advise)
         if self._finetuning:
             tuned, tuning = self._finetuning.run(converted.checkpoint, work, progress)
-            folder = tuned.folder if isinstance(tuned, MobeCheckpoint) else converted.folder
+            folder = tuned.folder if isinstance(tuned, FactoredCheckpoint) else converted.folder
             converted = replace(converted, checkpoint=tuned, folder=folder, tuning=tuning)
         return converted
 

@@ -7,10 +7,11 @@ import torch
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.metadata import read_metadata, same_tokens
-from mobe_converters.checkpoints.mobe import MobeCheckpoint, MobeWriter
+from mobe_converters.checkpoints.mobe import FactoredCheckpoint, MobeWriter
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, public_name, source_record
 from mobe_converters.devices import deterministic, fast_dtype
+from mobe_converters.onnx_export.decoder import require_exportable
 from mobe_converters.options import TuningOptions
 from mobe_converters.progress import Progress
 from mobe_converters.reports import Tuning
@@ -33,10 +34,17 @@ def require_same_tokens(student: Checkpoint, teacher: Checkpoint) -> None:
         )
 
 
+def tuned_bytes(student: Checkpoint) -> int:
+    """Of a fine-tuned checkpoint, in which nothing stays quantised."""
+    return max(student.weight_bytes, student.parameters * student.dtype.itemsize)
+
+
 class Finetuning:
     """Making one reads the text and checks it, and writes nothing."""
 
     def __init__(self, teacher: Checkpoint, options: TuningOptions, device: torch.device) -> None:
+        if options.data is None or not teacher.family.decoder:
+            require_exportable(teacher)
         self._teacher, self._options, self._device = teacher, options, device
         self._text, self._dtype = Text(teacher, options), fast_dtype(device)
         self.disk_bytes = Lessons.disk_bytes(self._text, teacher)
@@ -79,7 +87,7 @@ class Finetuning:
         if isinstance(student, RoundedCheckpoint):
             return MergedRounded(student, adjustments)
         merged = MergedCheckpoint(student, adjustments)
-        if not isinstance(student, MobeCheckpoint):
+        if not isinstance(student, FactoredCheckpoint):
             return merged
         writer = MobeWriter(merged, folder, student.factor_shapes)
         if not writer.finished:

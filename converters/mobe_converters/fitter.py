@@ -7,8 +7,9 @@ from functools import partial
 import torch
 
 from mobe_converters.calibration.statistics import Calibration
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_place
-from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.mobe import FactoredCheckpoint
+from mobe_converters.checkpoints.names import matrix_place
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.factoring.factors import Bases, FactorShape
 from mobe_converters.factoring.fit import cluster_bases, fit_bases, refit_bases
@@ -19,9 +20,9 @@ from mobe_runtime.errors import MobeError
 _REFIT_STEPS = 0.25  # of the effort's
 
 
-def open_donor(name: str, source: Checkpoint) -> MobeCheckpoint:
+def open_donor(name: str, source: Checkpoint) -> FactoredCheckpoint:
     donor = open_source(name, "--bases-from")
-    if not isinstance(donor, MobeCheckpoint) or not donor.factor_shapes:
+    if not isinstance(donor, FactoredCheckpoint) or not donor.factor_shapes:
         raise MobeError(f"--bases-from {name} has no bases. `compress` makes checkpoints that do.")
     ours, theirs = ((each.moe_layers, each.geometry.shape("gate")) for each in (source, donor))
     if ours != theirs:
@@ -32,7 +33,7 @@ def open_donor(name: str, source: Checkpoint) -> MobeCheckpoint:
 
 
 class Fitter:
-    def __init__(self, calibration: Calibration, donor: MobeCheckpoint | None) -> None:
+    def __init__(self, calibration: Calibration, donor: FactoredCheckpoint | None) -> None:
         self._calibration, self._donor = calibration, donor
         steps = calibration.effort.steps
         self.steps = max(1, round(_REFIT_STEPS * steps)) if donor else steps

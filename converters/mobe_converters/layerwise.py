@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from mobe_converters.checkpoints.checkpoint import EMBEDDING, OUTPUT_HEAD, Checkpoint
-from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.names import EMBEDDING, OUTPUT_HEAD
 from mobe_converters.geometry import PROJECTIONS
 
 _BATCH_TOKENS = 2048
@@ -32,25 +32,31 @@ def module_weights(
     checkpoint: Checkpoint, layer: int | None, device: torch.device, dtype: torch.dtype
 ) -> dict[str, torch.Tensor]:
     """A layer's, or for None the rest, as transformers' modules hold them."""
-    tensors = {name: checkpoint.tensor(name).to(device, dtype) for name in checkpoint.names(layer)}
+    # Buffers are routers' biases, whose small differences bf16 would lose.
+    tensors = {
+        name: checkpoint.tensor(name).to(device, None if name in checkpoint.buffers else dtype)
+        for name in checkpoint.names(layer)
+    }
     if layer is not None and layer in checkpoint.moe_layers:
         matrices = {
             name: checkpoint.dense_experts(layer, name).to(device, dtype).contiguous()
             for name in PROJECTIONS
         }
-        tensors |= MODULE_LAYOUT.tensors(checkpoint.block(layer), matrices)
+        tensors |= checkpoint.module_layout.tensors(checkpoint.block(layer), matrices)
     return tensors
 
 
 class _Tap(nn.Module):
     """Stands in for a layer: records what the model passes it, and answers with `output`."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         self.output: torch.Tensor | None = None
+        # Some models ask a layer for its kind.
+        vars(self).update({k: v for k, v in vars(layer).items() if isinstance(v, str)})
 
-    def forward(self, hidden: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        self.hidden, self.arguments = hidden, arguments
+    def forward(self, hidden: torch.Tensor, *others: Any, **arguments: Any) -> torch.Tensor:
+        self.hidden, self.others, self.arguments = hidden, others, arguments
         return hidden if self.output is None else self.output
 
 
@@ -64,10 +70,11 @@ class LayerwiseModel:
         # Grouped products are the faster in bf16, and the slower in fp32.
         experts = "grouped_mm" if dtype == torch.bfloat16 and aligned else "eager"
         self._model = checkpoint.new_skeleton(dtype, experts)
-        self._model.model.rotary_emb.to(device)
+        if hasattr(self._model.model, "rotary_emb"):
+            self._model.model.rotary_emb.to(device)
         self._layers = self._model.model.layers
         # With taps for layers, the model's own code still scales, masks and rotates.
-        self._taps = [_Tap() for _ in checkpoint.layers]
+        self._taps = [_Tap(layer) for layer in self._layers]
         self._model.model.layers = nn.ModuleList(self._taps)
 
     @staticmethod
@@ -78,11 +85,14 @@ class LayerwiseModel:
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
 
+    def _weight(self, name: str) -> torch.Tensor:
+        return self.place(self.checkpoint.tensor(name))
+
     @contextmanager
     def _loaded(self, module: nn.Module, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
         for name in list(tensors):
             owner, _, attribute = name.rpartition(".")
-            weight = nn.Parameter(self.place(tensors.pop(name)), requires_grad=False)
+            weight = nn.Parameter(tensors.pop(name), requires_grad=False)
             setattr(module.get_submodule(owner), attribute, weight)
         try:
             yield
@@ -96,7 +106,7 @@ class LayerwiseModel:
         self._taps[-1].output = None
         names = [name for name in self.checkpoint.names(None) if name != OUTPUT_HEAD]
         states = []
-        with self._loaded(self._model, {name: self.checkpoint.tensor(name) for name in names}):
+        with self._loaded(self._model, {name: self._weight(name) for name in names}):
             # One window at a time leaves masks and angles that broadcast over any batch.
             for window in tokens.split(1):
                 self._model.model(input_ids=window.to(self.device), use_cache=False)
@@ -127,7 +137,8 @@ class LayerwiseModel:
         return self.watching(f"{self.checkpoint.block(index)}.experts")
 
     def run(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = self._layers[index](hidden, **self._taps[index].arguments)
+        tap = self._taps[index]
+        output: torch.Tensor = self._layers[index](hidden, *tap.others, **tap.arguments)
         return output
 
     def advance(self, index: int, states: torch.Tensor) -> torch.Tensor:
@@ -143,10 +154,8 @@ class LayerwiseModel:
         """Holds the last norm and the output head, for `logits`."""
         checkpoint = self.checkpoint
         names = [name for name in checkpoint.names(None) if name not in (EMBEDDING, OUTPUT_HEAD)]
-        tensors = {name: checkpoint.tensor(name) for name in names}
-        with self._loaded(
-            self._model, tensors | {OUTPUT_HEAD: checkpoint.tensor(checkpoint.head_name)}
-        ):
+        tensors = {name: self._weight(name) for name in names}
+        with self._loaded(self._model, tensors | {OUTPUT_HEAD: self._weight(checkpoint.head_name)}):
             yield
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from mobe_converters.calibration.statistics import Statistics
-from mobe_converters.checkpoints.checkpoint import matrix_name, matrix_place
 from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.names import matrix_name, matrix_place
 from mobe_converters.checkpoints.rounded import (
     pool_name,
     read_pool,

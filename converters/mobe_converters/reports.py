@@ -93,3 +93,4 @@ class Report:
     parity: Agreement | None = None  # of the ONNX file with the checkpoint that it holds
     quality: Agreement | None = None  # of the ONNX file with the source
     tuning: Tuning | None = None
+    left_out: tuple[str, ...] = ()  # of the source's tensors, those that the model does not use

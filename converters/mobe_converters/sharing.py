@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 from mobe_converters.analysis.survey import Survey
 from mobe_converters.calibration.statistics import Statistics
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name, matrix_place
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.names import matrix_name, matrix_place
 from mobe_converters.factoring.factors import Bases, FactorShape
 from mobe_converters.factoring.joint import Fitted, Joint
 from mobe_converters.factoring.likeness import alike

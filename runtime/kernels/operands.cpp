@@ -10,6 +10,7 @@ namespace mobe {
 namespace {
 
 constexpr int64_t kLargestSize = int64_t{1} << 24;  // of any one axis; keeps products in range
+constexpr int64_t kMostHeads = 4096;                // a chunk's rows are counted in 32 bits
 
 using Shape = std::initializer_list<int64_t>;
 
@@ -151,8 +152,8 @@ int64_t last_axis(const Tensor& tensor, Name name) {
 
 }  // namespace
 
-AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads,
-                                     int64_t window) {
+AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads, int64_t window,
+                                     int64_t value_size) {
   const Name query{"", "", "query"}, past_key{"", "", "past_key"}, last{"", "", "last"};
   const auto floats = [&](size_t i, const Shape& shape, const char* name) {
     return data<float>(inputs[i], ElementType::kFloat, shape, {"", "", name});
@@ -173,8 +174,14 @@ AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t hea
   result.query = floats(0, {rows, length, heads * size}, "query");
   result.keys = {floats(1, {rows, length, cached_heads * size}, "key"),
                  floats(3, {rows, cached_heads, past, size}, "past_key")};
-  result.values = {floats(2, {rows, length, cached_heads * size}, "value"),
-                   floats(4, {rows, cached_heads, past, size}, "past_value")};
+  result.value_size = value_size ? value_size : size;
+  if (!value_size) {
+    result.values = {floats(2, {rows, length, cached_heads * size}, "value"),
+                     floats(4, {rows, cached_heads, past, size}, "past_value")};
+  } else if (value_size < 0 || value_size > size || inputs[2] || inputs[4]) {
+    refuse({"", "", "value_size"}, "must lie within a key, and replaces the values");
+  }
+  if (inputs[7]) result.sinks = floats(7, {heads}, "sinks");
   result.last = data<int32_t>(inputs[5], ElementType::kInt32, Shape{rows}, last);
   result.bias = floats(6, {rows, total}, "bias");
   for (int64_t row = 0; row < rows; ++row) {
@@ -186,13 +193,19 @@ AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t hea
   return result;
 }
 
-LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size) {
+LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t heads, int64_t out,
+                               int64_t group_size) {
   const Name hidden{"", "", "hidden"};
-  const int64_t in = last_axis(inputs[0], hidden);
-  checked_size(out, {"", "", "features"});
+  const int64_t in = last_axis(inputs[0], hidden) / checked_size(heads, {"", "", "heads"});
+  if (heads > kMostHeads) refuse({"", "", "heads"}, "is above " + std::to_string(kMostHeads));
+  if (in * heads != inputs[0].shape.back()) refuse(hidden, "does not divide among the heads");
+  const int64_t panels = heads * tiles_for(checked_size(out, {"", "", "features"}));
   return {data<float>(inputs[0], ElementType::kFloat, inputs[0].shape, hidden),
-          token_count(inputs[0]), in, out,
-          matrix(inputs.subspan(1), 0, tiles_for(out), tiles_for(in), group_size, "", "")};
+          token_count(inputs[0]),
+          heads,
+          in,
+          out,
+          matrix(inputs.subspan(1), 0, panels, tiles_for(in), group_size, "", "")};
 }
 
 ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size,
@@ -227,6 +240,10 @@ ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, 
   result.gate = part(0, width, hidden, along_hidden, "gate_");
   result.up = part(1, width, hidden, along_hidden, "up_");
   result.down = part(2, hidden, width, !along_hidden, "down_");
+  if (const Tensor& biases = inputs.back()) {
+    const Shape shape{result.experts, 2, tiles_for(width) * kTile};
+    result.biases = data<float>(biases, ElementType::kFloat, shape, {"", "", "biases"});
+  }
   if (result.up.own.type != result.gate.own.type || result.down.own.type != result.gate.own.type) {
     refuse({"", "", "the node"}, "mixes weights of different types");
   }

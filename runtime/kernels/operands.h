@@ -68,9 +68,14 @@ struct Projection {
 };
 
 struct LinearOperands {
-  const float* input;  // [tokens, in]
-  int64_t tokens, in, out;
+  const float* input;  // [tokens, heads, in]
+  int64_t tokens, heads, in, out;
   Matrix matrix;
+};
+
+// gpt-oss's activation: (up + 1) · gate · sigmoid(slope · gate), with both kept within the limit.
+struct Clamping {
+  float slope, limit;
 };
 
 struct ExpertsOperands {
@@ -79,9 +84,10 @@ struct ExpertsOperands {
   const float* routing;   // [tokens, top_k]
   int64_t tokens, hidden, width, experts, top_k;
   Projection gate, up, down;
+  const float* biases;  // [experts, 2, width in whole tiles]: gate's and up's; or null
 };
 
-constexpr int64_t kLargestHead = 512;
+constexpr int64_t kLargestHead = 576;
 
 struct CacheOperands {
   const float* added;  // [rows, length, cached_heads, head_size]
@@ -89,11 +95,12 @@ struct CacheOperands {
 };
 
 struct AttentionOperands {
-  const float* query;  // [rows, length, heads, head_size]
-  CacheOperands keys, values;
-  const int32_t* last;  // [rows]: the position of each row's last new token
-  const float* bias;    // [rows, total_length]
-  int64_t rows, length, total_length, heads, cached_heads, head_size, window;
+  const float* query;          // [rows, length, heads, head_size]
+  CacheOperands keys, values;  // with no values, the start of each key serves
+  const float* sinks;          // [heads]: a score that takes its share and has no value; or null
+  const int32_t* last;         // [rows]: the position of each row's last new token
+  const float* bias;           // [rows, total_length]
+  int64_t rows, length, total_length, heads, cached_heads, head_size, value_size, window;
   int64_t past_capacity, capacity;
 
   // A first prompt starts at 0, even if padding follows it.
@@ -102,15 +109,18 @@ struct AttentionOperands {
   }
 };
 
-constexpr size_t kAttentionInputs = 7;
+constexpr size_t kAttentionInputs = 8;
 constexpr size_t kMatrixInputs = 3;
 constexpr size_t kLinearInputs = 1 + kMatrixInputs;
 constexpr size_t kProjectionInputs = 2 * kMatrixInputs + 1;
-constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs;
+constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs + 1;
 
 // These throw std::invalid_argument, naming the input at fault.
-AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads, int64_t window);
-LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t out, int64_t group_size);
+// A `value_size` above 0 makes the attention latent.
+AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads, int64_t window,
+                                     int64_t value_size);
+LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t heads, int64_t out,
+                               int64_t group_size);
 // `activations` are those of gate's, up's and down's bases.
 ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, int64_t group_size,
                                  std::span<const Activation, 3> activations);

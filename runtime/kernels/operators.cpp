@@ -1,5 +1,6 @@
 // Registers our operators with ONNX Runtime.
 #include <array>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -42,6 +43,13 @@ class Attributes {
     int64_t value = 0;
     check(api_, ort::KernelInfoGetAttribute_int64(api_)(info_, name, &value));
     return value;
+  }
+
+  int64_t integer(const char* name, int64_t fallback) const {
+    int64_t value = 0;
+    ort::Status* failure = ort::KernelInfoGetAttribute_int64(api_)(info_, name, &value);
+    if (failure) ort::ReleaseStatus(api_)(failure);
+    return failure ? fallback : value;
   }
 
   float real(const char* name) const {
@@ -133,15 +141,17 @@ struct Linear {
   static bool required(size_t i) { return i < 2; }
 
   explicit Linear(const Attributes& attributes)
-      : features(attributes.integer("features")), group_size(attributes.integer("group_size")) {}
+      : heads(attributes.integer("heads", 1)),
+        features(attributes.integer("features")),
+        group_size(attributes.integer("group_size")) {}
 
   void compute(const Call& call) const {
     const auto inputs = call.inputs<kInputs>();
-    const LinearOperands operands = linear_operands(inputs, features, group_size);
-    cpu::linear(operands, call.output(inputs[0], features), settings, call);
+    const LinearOperands operands = linear_operands(inputs, heads, features, group_size);
+    cpu::linear(operands, call.output(inputs[0], heads * features), settings, call);
   }
 
-  int64_t features, group_size;
+  int64_t heads, features, group_size;
   cpu::Settings settings = cpu::settings_from_environment();
 };
 
@@ -162,17 +172,23 @@ struct Experts {
                           attributes.activation("up_basis_activation"),
                           attributes.activation("down_basis_activation")} {
     const std::string activation = attributes.text("activation");
-    if (activation != "silu") throw std::invalid_argument("unknown activation " + activation);
+    if (activation == "clamped") {
+      clamping = {attributes.real("slope"), attributes.real("limit")};
+    } else if (activation != "silu") {
+      throw std::invalid_argument("unknown activation " + activation);
+    }
   }
 
   void compute(const Call& call) const {
     const auto inputs = call.inputs<kInputs>();
     const ExpertsOperands operands = experts_operands(inputs, width, group_size, basis_activations);
-    cpu::experts(operands, call.output(inputs[0], operands.hidden), settings, call);
+    cpu::experts(operands, clamping ? &*clamping : nullptr, call.output(inputs[0], operands.hidden),
+                 settings, call);
   }
 
   int64_t width, group_size;
   std::array<Activation, 3> basis_activations;
+  std::optional<Clamping> clamping;
   cpu::Settings settings = cpu::settings_from_environment();
 };
 
@@ -183,22 +199,24 @@ struct Attention {
   static ElementType input_type(size_t i) {
     return i == 5 ? ElementType::kInt32 : ElementType::kFloat;
   }
-  static bool required(size_t) { return true; }
+  static bool required(size_t i) { return i != 2 && i != 4 && i != 7; }
 
   explicit Attention(const Attributes& attributes)
       : heads(attributes.integer("num_heads")),
         window(attributes.integer("local_window_size")),
+        value_size(attributes.integer("value_size", 0)),
         scale(attributes.real("scale")) {}
 
   void compute(const Call& call) const {
     const auto inputs = call.inputs<kInputs>();
-    const AttentionOperands operands = attention_operands(inputs, heads, window);
-    cpu::attention(operands, scale, call.output(inputs[0], heads * operands.head_size),
-                   call.output(inputs[3], operands.capacity, -2, 1),
-                   call.output(inputs[4], operands.capacity, -2, 2), settings, call);
+    const AttentionOperands operands = attention_operands(inputs, heads, window, value_size);
+    float* keys = call.output(inputs[3], operands.capacity, -2, 1);
+    float* values = value_size ? keys : call.output(inputs[4], operands.capacity, -2, 2);
+    cpu::attention(operands, scale, call.output(inputs[0], heads * operands.value_size), keys,
+                   values, settings, call);
   }
 
-  int64_t heads, window;
+  int64_t heads, window, value_size;
   float scale;
   cpu::Settings settings = cpu::settings_from_environment();
 };
@@ -222,7 +240,9 @@ const ort::CustomOp* operator_for() {
     table.GetInputCharacteristic = [](Op, size_t i) {
       return Kernel::required(i) ? ort::kRequired : ort::kOptional;
     };
-    table.GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+    table.GetOutputCharacteristic = [](Op, size_t i) {
+      return i < 2 ? ort::kRequired : ort::kOptional;
+    };
     table.GetInputMemoryType = [](Op, size_t) { return 0; };
     table.CreateKernelV2 = [](Op, const ort::Api* api, const ort::KernelInfo* info, void** made) {
       return reporting(api, Kernel::kName, [&] { *made = new Instance{api, Kernel({api, info})}; });

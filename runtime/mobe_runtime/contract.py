@@ -14,7 +14,7 @@ DOMAIN = "ai.mobe"
 DOMAIN_VERSION = 1
 EXPERTS_OP = "MoBEExperts"
 ATTENTION_OP = "MoBEAttention"
-LARGEST_HEAD = 512
+LARGEST_HEAD = 576
 LINEAR_OP = "MoBELinear"
 TILE = 32  # packed matrices are made of square tiles of this side
 
@@ -22,18 +22,20 @@ TILE = 32  # packed matrices are made of square tiles of this side
 MATRIX_INPUTS = ("weight", "scale", "levels")
 PROJECTION_INPUTS = (*MATRIX_INPUTS, *(f"pool_{name}" for name in MATRIX_INPUTS), "usage")
 LINEAR_INPUTS = ("hidden", *MATRIX_INPUTS)
-ATTENTION_INPUTS = ("query", "key", "value", "past_key", "past_value", "last", "bias")
+ATTENTION_INPUTS = ("query", "key", "value", "past_key", "past_value", "last", "bias", "sinks")
 EXPERTS_INPUTS = (
     "hidden",
     "experts",
     "routing",
     *(f"{name}_{part}" for name in ("gate", "up", "down") for part in PROJECTION_INPUTS),
+    "biases",
 )
 
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"
 POSITION_IDS = "position_ids"
 LOGITS_TO_KEEP = "logits_to_keep"
+PLANNED_LENGTH = "planned_length"
 LOGITS = "logits"
 PAST = "past_key_values."
 PRESENT = "present."

@@ -65,6 +65,8 @@ class Decoder:
         properties = self._session.get_modelmeta().custom_metadata_map
         self.metadata = contract.Metadata.from_properties(properties, path)
         self.vocabulary: int = self._session.get_outputs()[0].shape[-1]
+        optional = self._session.get_overridable_initializers()
+        self._wants_plan = any(value.name == contract.PLANNED_LENGTH for value in optional)
         self._cache_shapes = {
             value.name.removeprefix(contract.PAST): (value.shape[1], value.shape[3])
             for value in self._session.get_inputs()
@@ -100,6 +102,8 @@ class Decoder:
             raise MobeError(f"The cache is full: it holds {cache.capacity:,} tokens a row.")
         logits = np.empty((count, min(keep or length, length), self.vocabulary), np.float32)
         inputs = _inputs(tokens, lengths, logits.shape[1])
+        if self._wants_plan:  # so that all of a cache's keys are turned alike
+            inputs[contract.PLANNED_LENGTH] = np.array([cache.capacity], np.int64)
         with _reporting("run", self.path):
             binding = self._binding(cache, range(first_row, first_row + count))
             for name, array in inputs.items():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from mobe_converters.checkpoints.checkpoint import matrix_name
+from mobe_converters.checkpoints.names import matrix_name
 from mobe_converters.checkpoints.sources import open_folder
 from mobe_converters.geometry import Geometry
 from mobe_converters.options import parse_size, size_text

@@ -29,7 +29,8 @@ def seeded():
 
 
 def test_the_experts_hand_written_gradients_equal_finite_differences():
-    experts = Experts()
+    experts = Experts(lambda inner: functional.silu(inner[:, :3]) * inner[:, 3:])
+    experts.gate_up_proj_bias, experts.down_proj_bias = torch.randn(5, 10).double().split([6, 4], 1)
     experts.gate_up_proj, experts.down_proj = (
         torch.randn(5, 6, 4).double(),
         torch.randn(5, 4, 3).double(),

@@ -93,7 +93,7 @@ FAULTS = {
     "config.json implies [10, 96, 96]": edit_config(intermediate_size=48),
     "dense model (llama)": lambda f: (f / "config.json").write_text('{"model_type": "llama"}'),
     "family 'novel_moe' is not supported": edit_config(model_type="novel_moe"),
-    "quantization_config": edit_config(quantization_config={"quant_method": "fp8"}),
+    "the method 'awq'": edit_config(quantization_config={"quant_method": "awq"}),
     "hidden_act 'gelu'": edit_config(hidden_act="gelu"),
     "rope type 'dynamic'": edit_config(
         rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}

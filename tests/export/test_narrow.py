@@ -10,7 +10,7 @@ import torch
 
 import mobe_export
 from mobe_converters.checkpoints.sources import open_folder
-from mobe_converters.onnx_export.functions import Form, Layout, experts_function
+from mobe_converters.onnx_export.functions import ExpertsKind, Form, Layout, experts_function
 from mobe_converters.planning import sizes
 from mobe_converters.planning.planner import Planner
 from tests import tiny
@@ -80,7 +80,8 @@ def test_the_largest_function_body_fits_a_layers_allowance(activation):
         for form in (*[Form.POOL_FIRST] * 2, Form.POOL_LAST)
     ]
     nodes = 7_000
-    assert ir.to_proto(experts_function(layouts)).ByteSize() + nodes < sizes._GRAPH_BYTES_PER_LAYER
+    body = experts_function(ExpertsKind(tuple(layouts), biased=True, clamped=True))
+    assert ir.to_proto(body).ByteSize() + nodes < sizes._GRAPH_BYTES_PER_LAYER
 
 
 def test_a_reduction_beside_a_size_is_kept(granite, options, tmp_path):

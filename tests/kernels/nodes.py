@@ -27,22 +27,26 @@ def _input(name, dtype=ir.DataType.FLOAT):
     return typed(name, dtype, [None, None, None])
 
 
-def linear_model(folder, weight, precision=None, packed=None):
+def linear_model(folder, weight, precision=None, packed=None, heads=1):
+    """`weight` has all the heads' rows."""
     hidden, packed = _input("hidden"), packed or pack(weight, precision)
 
     def add_node(graph):
-        return graph.linear(hidden, graph.matrix("matrix", packed), len(weight))
+        return graph.linear(hidden, graph.matrix("matrix", packed), len(weight) // heads, heads)
 
     return _build(folder, [hidden], add_node)
 
 
-def experts_model(folder, stored, geometry, precision):
+def experts_model(folder, stored, geometry, precision, biases=None, clamping=None):
     inputs = [_input("hidden"), _input("experts", ir.DataType.INT64), _input("routing")]
-    packed = {
-        name: pack_projection(stored[name], geometry.pool_first(name), precision)
-        for name in PROJECTIONS
-    }
-    return _build(folder, inputs, lambda graph: graph.experts("moe", inputs, packed, geometry))
+    packed = [
+        pack_projection(stored[name], geometry.pool_first(name), precision) for name in PROJECTIONS
+    ]
+
+    def add_node(graph):
+        return graph.experts("moe", inputs, packed, geometry, biases, clamping)
+
+    return _build(folder, inputs, add_node)
 
 
 def random_experts(geometry, factored, block=32, rank_blocks=2, pool_blocks=5, activation=None):
@@ -73,7 +77,7 @@ def random_feed(geometry, tokens):
     }
 
 
-def reference_experts(stored, geometry, feed):
+def reference_experts(stored, geometry, feed, biases=None, clamping=None):
     """Rebuilds every expert, and runs every token through every one, in fp64."""
 
     def dense(name):
@@ -91,7 +95,14 @@ def reference_experts(stored, geometry, feed):
 
     hidden = feed["hidden"][0].astype(np.float64)
     gate, up = (hidden @ dense(name).swapaxes(1, 2) for name in ("gate", "up"))
-    outputs = (ACTIVATE["silu"](gate) * up) @ dense("down").swapaxes(1, 2)
+    if biases is not None:
+        gate, up = gate + biases[:, :1].numpy(), up + biases[:, 1:].numpy()
+    neurons = ACTIVATE["silu"](gate) * up
+    if clamping:
+        slope, limit = clamping
+        opening = ACTIVATE["silu"](slope * gate.clip(max=limit)) / slope
+        neurons = opening * (1 + up.clip(-limit, limit))
+    outputs = neurons @ dense("down").swapaxes(1, 2)
     picked = outputs[feed["experts"][0], np.arange(len(hidden))[:, None]]
     return (picked * feed["routing"][0, :, :, None]).sum(1)[None]
 

@@ -5,7 +5,6 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from torch.nn import functional
 
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.nodes import typed
@@ -16,16 +15,17 @@ from tests.parity import open_session
 SCALE = 0.7
 
 
-def attention_session(heads, cached_heads, window=-1, **options):
-    inputs = [
-        typed(name, ir.DataType.INT32 if name == "last" else ir.DataType.FLOAT, [None] * rank)
-        for name, rank in zip(ATTENTION_INPUTS, (3, 3, 3, 4, 4, 1, 2), strict=True)
-    ]
+def attention_session(heads, cached_heads, window=-1, names=ATTENTION_INPUTS, latent=0, **options):
+    ranks = dict(zip(ATTENTION_INPUTS, (3, 3, 3, 4, 4, 1, 2, 1), strict=True))
+    inputs = {
+        name: typed(name, ir.DataType["INT32" if name == "last" else "FLOAT"], [None] * ranks[name])
+        for name in names
+    }
     graph = ModelGraph(io.BytesIO())
-    outputs = graph.attention(
-        inputs, num_heads=heads, kv_num_heads=cached_heads, local_window_size=window, scale=SCALE
-    )
-    model = ir.to_proto(graph.model(inputs, outputs, {}))
+    sizes = {"num_heads": heads, "kv_num_heads": cached_heads, "local_window_size": window}
+    sizes |= {"value_size": latent} if latent else {}
+    outputs = graph.attention(inputs, scale=SCALE, **sizes)
+    model = ir.to_proto(graph.model([*inputs.values()], outputs, {}))
     return open_session(model.SerializeToString(), **options)
 
 
@@ -39,13 +39,15 @@ def random_feed(heads, cached_heads, size, length, pasts):
         *torch.randn(2, rows, cached_heads, longest, size),
         torch.tensor(pasts, dtype=torch.int32) + length - 1,
         bias,
+        3 * torch.randn(heads),
     ]
     return {name: value.numpy() for name, value in zip(ATTENTION_INPUTS, values, strict=True)}
 
 
 def reference(feed, row, past, window):
     """One row by torch in fp64: the attended values, and all its keys and values."""
-    own = {name: torch.tensor(value[row]).double() for name, value in feed.items()}
+    own = {k: torch.tensor(v if k == "sinks" else v[row]).double() for k, v in feed.items()}
+    own = {"value": own["key"], "past_value": own["past_key"]} | own
     size = own["past_key"].shape[-1]
     query, key, value = (
         own[name].unflatten(-1, (-1, size)).transpose(0, 1) for name in ATTENTION_INPUTS[:3]
@@ -57,10 +59,12 @@ def reference(feed, row, past, window):
     seen = (distance >= 0) & (own["bias"][: len(positions)] == 0)
     if window > 0:
         seen &= distance < window
-    attended = functional.scaled_dot_product_attention(
-        query, keys, values, seen, scale=SCALE, enable_gqa=True
-    )
-    return attended.transpose(0, 1).flatten(1).numpy(), keys.numpy(), values.numpy()
+    group = len(query) // len(keys)
+    scores = (SCALE * query @ keys.repeat_interleave(group, 0).mT).masked_fill(~seen, -torch.inf)
+    sinks = own.get("sinks", torch.tensor([-torch.inf]))[:, None, None].expand(*query.shape[:2], 1)
+    shares = torch.cat([scores, sinks], 2).softmax(2)[..., :-1]
+    attended = shares @ values.repeat_interleave(group, 0)
+    return attended.transpose(0, 1).numpy(), keys.numpy(), values.numpy()
 
 
 def check_random_shapes(rows, **options):
@@ -70,13 +74,19 @@ def check_random_shapes(rows, **options):
         heads, window = cached_heads * shapes.choice([1, 2, 3, 8]), shapes.choice([-1, -1, 1, 110])
         length = shapes.choice([1, 1, 2, 17, 230])
         pasts = [shapes.choice([0, 1, 95, 96, 300]) for _ in range(rows)]
-        feed = random_feed(heads, cached_heads, size, length, pasts)
-        session = attention_session(heads, cached_heads, window, **options)
+        feed, latent = random_feed(heads, cached_heads, size, length, pasts), 0
+        if shapes.random() < 0.6:
+            del feed["sinks"]
+        if shapes.random() < 0.3:
+            latent = shapes.randint(1, size)
+            del feed["value"], feed["past_value"]
+        session = attention_session(heads, cached_heads, window, feed, latent, **options)
         attended, *presents = session.run(None, feed)
         for row, past in enumerate(pasts):
             expected, *caches = reference(feed, row, past, window)
+            expected = expected[..., : latent or size].reshape(length, -1)
             assert relative_error(attended[row], expected) < 5e-6, (heads, size, length, pasts)
-            for present, cache in zip(presents, caches, strict=True):
+            for present, cache in zip(presents, caches[: 1 if latent else 2], strict=True):
                 np.testing.assert_array_equal(present[row, :, : past + length], cache)
 
 

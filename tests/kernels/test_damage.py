@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from onnx import helper, numpy_helper
 
 from mobe_converters.geometry import PROJECTIONS, Geometry
@@ -18,7 +19,7 @@ both_forms = pytest.mark.parametrize("model", [None, "silu"], indirect=True)
 @pytest.fixture
 def model(request, tmp_path):
     stored = random_experts(GEOMETRY, PROJECTIONS, activation=getattr(request, "param", None))
-    return experts_model(tmp_path, stored, GEOMETRY, "int4")
+    return experts_model(tmp_path, stored, GEOMETRY, "int4", torch.randn(6, 2, 70))
 
 
 def assert_refused(model, cause, **changes):
@@ -48,7 +49,7 @@ def test_any_weight_cut_along_any_axis_or_retyped(model, name):
 
 
 @both_forms
-@pytest.mark.parametrize("name", EXPERTS_INPUTS[4:])
+@pytest.mark.parametrize("name", EXPERTS_INPUTS[4:-1])
 def test_any_missing_weight(model, name):
     model.graph.node[0].input[EXPERTS_INPUTS.index(name)] = ""
     assert_refused(model, name.split("_")[0])

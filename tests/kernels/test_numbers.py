@@ -50,11 +50,13 @@ def check_random_layers(tmp_path, precision, mixed=False, **options):
         for name in factored if mixed else ():
             activation = shapes.choice([*ACTIVATIONS, *ACTIVATIONS, None])
             stored[name] = random_experts(geometry, [name], *blocks, activation)[name]
-        model = experts_model(tmp_path, stored, geometry, precision)
+        biases = shapes.choice([None, torch.randn(experts, 2, geometry.width)])
+        gating = biases, shapes.choice([None, None, (1.702, 2.0)])
+        model = experts_model(tmp_path, stored, geometry, precision, *gating)
         session = open_session(model.SerializeToString(), **options)
         for tokens in TOKEN_COUNTS:
             feed = random_feed(geometry, tokens)
-            expected = reference_experts(stored, geometry, feed)
+            expected = reference_experts(stored, geometry, feed, *gating)
             error = relative_error(session.run(None, feed)[0], expected)
             assert error < TOLERANCE[precision], (geometry, factored, blocks, tokens)
 
@@ -199,3 +201,15 @@ def test_weights_beyond_four_gigabytes_of_external_data(tmp_path):
     ir.save(graph.model([given], [output], {}), tmp_path / "model.onnx")
     actual = open_session(tmp_path / "model.onnx").run(None, {"hidden": hidden.numpy()})[0]
     assert relative_error(actual, (hidden @ weight.T).numpy()) < TOLERANCE["fp32"]
+
+
+@every_precision
+@pytest.mark.parametrize("library", [True, False])
+def test_a_linear_with_a_matrix_for_each_head(precision, library, tmp_path):
+    weights = torch.randn(3, 64, 41)
+    model = linear_model(tmp_path, weights.flatten(0, 1), precision, heads=3)
+    for tokens in TOKEN_COUNTS:
+        hidden = torch.randn(2, tokens, 3, 41)
+        expected = torch.einsum("bthi,hoi->btho", hidden.double(), weights.double()).flatten(2)
+        actual = run(model, {"hidden": hidden.flatten(2).numpy()}, library=library)
+        assert relative_error(actual, expected.numpy()) < TOLERANCE[precision]

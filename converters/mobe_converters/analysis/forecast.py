@@ -1,7 +1,8 @@
 """What each reduction, precision and size should give, and which to choose."""
 
 from mobe_converters.analysis.survey import Survey
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.names import matrix_name
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.options import DEFAULT_PRECISION, DEFAULT_REDUCTION, parse_size, size_text
 from mobe_converters.planning.planner import Planner, precision_flags

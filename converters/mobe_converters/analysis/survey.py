@@ -8,8 +8,8 @@ import numpy as np
 
 from mobe_converters.analysis.profiles import Spectrum, profile
 from mobe_converters.calibration.statistics import Statistics
-from mobe_converters.checkpoints.checkpoint import matrix_name
 from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.names import matrix_name
 from mobe_converters.files import read_json, write_json
 from mobe_converters.planning.prices import Price, expert_prices, linear_price
 from mobe_converters.progress import Progress

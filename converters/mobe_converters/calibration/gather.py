@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from mobe_converters.checkpoints.checkpoint import EMBEDDING, OUTPUT_HEAD, Checkpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.linears import Linear, linears
+from mobe_converters.checkpoints.names import EMBEDDING, OUTPUT_HEAD
 from mobe_converters.factoring.metric import (
     LARGEST_COVARIANCE,
     LinearMetric,

@@ -75,7 +75,9 @@ class Statistics:
             name: source.dense_experts(layer, name).to(calibration.device) for name in PROJECTIONS
         }
         trace = self._traces.trace(layer, calibration.device) if calibration.tokens else None
-        return ExpertLayer(source.geometry, matrices, trace, calibration.dtype)
+        return ExpertLayer(
+            source.geometry, matrices, trace, calibration.dtype, source.gating(layer)
+        )
 
     def hidden_covariance(self, layer: int, projection: str) -> torch.Tensor:
         return hidden_covariance(self._traces.trace(layer, self.calibration.device), projection)

@@ -1,180 +1,41 @@
 """A model on disk, addressed by the names of transformers' modules."""
 
-import copy
 import math
 import shutil
 from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from mobe_converters.checkpoints.layouts import MODULE_LAYOUT
-from mobe_converters.checkpoints.store import FLOAT_TYPES, TensorStore
-from mobe_converters.factoring.factors import Factors, FactorShape
-from mobe_converters.families import find_family
+from mobe_converters.checkpoints.architecture import Architecture
+from mobe_converters.checkpoints.encodings import FLOAT_TYPES, MXFP4, Parts
+from mobe_converters.checkpoints.layouts import ExpertLayout, FusedExperts
+from mobe_converters.checkpoints.names import COMPANION_FILES, EMBEDDING, OUTPUT_HEAD, layer_of
+from mobe_converters.checkpoints.store import TensorStore
+from mobe_converters.factoring.factors import Factors
+from mobe_converters.factoring.gating import Gating
+from mobe_converters.families.declaration import Settings
 from mobe_converters.files import writing
-from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.progress import Progress
-from mobe_runtime.errors import MobeError
 
-CONFIG_FILE = "config.json"
-EMBEDDING = "model.embed_tokens.weight"
-OUTPUT_HEAD = "lm_head.weight"
-# Everything but the config and the weights that travels with a model. No code.
-COMPANION_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "generation_config.json",
-    "LICENSE",
-)
+Tensors = dict[str, torch.Tensor]
 
 
-def layer_prefix(layer: int) -> str:
-    return f"model.layers.{layer}"
+def named_parts(name: str, parts: Parts) -> Tensors:
+    return {name + ending: part for ending, part in parts.items()}
 
 
-def matrix_name(layer: int, projection: str) -> str:
-    """Of one projection of a layer's routed experts."""
-    return f"{layer_prefix(layer)}.experts.{projection}"
+class Checkpoint(Architecture, ABC):
+    """Its weights read as floating point, however they are stored."""
 
+    store: TensorStore
 
-def matrix_place(name: str) -> tuple[int, str]:
-    """The inverse of `matrix_name`."""
-    *_, layer, _, projection = name.split(".")
-    return int(layer), projection
-
-
-class Checkpoint(ABC):
-    """Opening one checks every tensor's name, shape and type, and reads no weights."""
-
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.folder = folder
-        self.settings = settings  # the plain model's config.json
-        self.family = find_family(settings, folder / CONFIG_FILE)
-        self.store = TensorStore(folder)
-        self.factor_shapes: dict[str, FactorShape] = {}  # by the matrix's name
-        try:
-            self.config = AutoConfig.for_model(**settings)
-            self._require_plausible_depth()
-            self.decoder = self.family.decoder(self.config)
-            self.skeleton = self.new_skeleton()
-        except MobeError:
-            raise
-        except Exception as error:  # transformers has no one type for a bad setting
-            cause = " ".join(str(error).split())
-            raise MobeError(f"{folder / CONFIG_FILE} is not a valid config: {cause}") from error
-        self.layers = range(self.config.num_hidden_layers)
-        self.geometry = Geometry(
-            experts=self.config.num_local_experts,
-            top_k=self.config.num_experts_per_tok,
-            hidden=self.config.hidden_size,
-            width=self.decoder.expert_width,
-        )
-        # A tied output head is not among them.
-        parameters = {name: tuple(value.shape) for name, value in self.skeleton.named_parameters()}
-        self.original_parameters = sum(map(math.prod, parameters.values()))
-        self.shapes = {name: shape for name, shape in parameters.items() if ".experts." not in name}
-        self.moe_layers = [
-            layer
-            for layer in self.layers
-            if f"{self.block(layer)}.{MODULE_LAYOUT.down}" in parameters
-        ]
-        self._require_supported()
-        self.store.require({self.stored_name(name): shape for name, shape in self.shapes.items()})
-        if self._has_own_head():
-            self.shapes[OUTPUT_HEAD] = self.shapes[EMBEDDING]
-            self.original_parameters += math.prod(self.shapes[EMBEDDING])
-
-    def _require_plausible_depth(self) -> None:
-        # Building the modules of an absurd number of layers would take minutes.
-        if self.config.num_hidden_layers > len(self.store.entries):
-            raise ValueError("num_hidden_layers is more than the weights hold.")
-
-    def _require_supported(self) -> None:
-        path = self.folder / CONFIG_FILE
-        if not self.moe_layers:
-            raise MobeError(f"{path} describes a dense model: no layer has experts.")
-        if not 1 <= self.geometry.top_k <= self.geometry.experts:
-            raise MobeError(f"{path}: num_experts_per_tok must be from 1 to the number of experts.")
-        if self.config.hidden_act not in ("silu", "swish"):
-            raise MobeError(f"{path}: hidden_act {self.config.hidden_act!r} is not supported.")
-
-    def _has_own_head(self) -> bool:
-        """Like transformers, prefer a stored head that differs to a config that ties it."""
-        if OUTPUT_HEAD in self.shapes or OUTPUT_HEAD not in self.store:
-            return False
-        self.store.require({OUTPUT_HEAD: self.shapes[EMBEDDING]})
-        return not torch.equal(self.store.read(OUTPUT_HEAD), self.store.read(EMBEDDING))
-
-    def new_skeleton(self, dtype: torch.dtype = torch.float32, experts: str = "eager") -> Any:
-        """transformers' own model for this config, with no weights."""
-        config = copy.deepcopy(self.config)
-        config.output_router_logits = False
-        with torch.device("meta"):
-            # A config may name code of its own, or kernels on the hub. These settings overrule it.
-            model = AutoModelForCausalLM.from_config(
-                config,
-                dtype=dtype,
-                trust_remote_code=False,
-                attn_implementation="sdpa",
-                experts_implementation=experts,
-            )
-        model.model.rotary_emb = type(model.model.rotary_emb)(config)
-        return model.eval().requires_grad_(False)
-
-    @property
-    def parameters(self) -> int:
-        saved = sum(shape.saving(self.geometry) for shape in self.factor_shapes.values())
-        return self.original_parameters - round(saved)
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.store.files)
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        return FLOAT_TYPES[self.store.entry(EMBEDDING).dtype]
-
-    @property
-    def head_name(self) -> str:
-        return OUTPUT_HEAD if OUTPUT_HEAD in self.shapes else EMBEDDING
-
-    def block(self, layer: int) -> str:
-        return f"{layer_prefix(layer)}.{self.family.block}"
-
-    def published_name(self, name: str) -> str:
-        for ending, published in self.family.published_names.items():
-            if name.endswith(ending):
-                return name.removesuffix(ending) + published
-        return name
-
-    def stored_name(self, name: str) -> str:
-        return name if name in self.store else self.published_name(name)
-
-    def tensor(self, name: str) -> torch.Tensor:
-        return self.store.read(self.stored_name(name))
-
-    def names(self, layer: int | None) -> list[str]:
-        """A layer's tensors but for its routed experts; for None, those outside the layers."""
-        if layer is None:
-            return [name for name in self.shapes if not name.startswith("model.layers.")]
-        return [name for name in self.shapes if name.startswith(f"{layer_prefix(layer)}.")]
-
-    def published_tensors(self, layer: int | None) -> dict[str, torch.Tensor]:
-        return {self.published_name(name): self.tensor(name) for name in self.names(layer)}
-
-    def shard_name(self, layer: int | None) -> str:
-        """The file in which our writers put `names(layer)`."""
-        number = 1 if layer is None else layer + 2
-        return f"model-{number:05d}-of-{len(self.layers) + 1:05d}.safetensors"
+    @abstractmethod
+    def tensor(self, name: str) -> torch.Tensor: ...
 
     @abstractmethod
     def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
@@ -183,6 +44,70 @@ class Checkpoint(ABC):
     def usage(self, matrix: str) -> torch.Tensor:
         """How a factored matrix's experts use their pool."""
         raise KeyError(matrix)
+
+    def parts(self, published: str) -> Parts:
+        """To copy into another checkpoint."""
+        return {"": self._joined(published)}
+
+    def expert_parts(self, layer: int, projection: str) -> Parts:
+        """The same, of whole experts."""
+        return {"": self.dense_experts(layer, projection)}
+
+    def _joined(self, published: str) -> torch.Tensor:
+        first, *others = map(self.tensor, self.published[published])
+        return torch.cat([first, *others]) if others else first
+
+    def _published_names(self, layer: int | None) -> list[str]:
+        return [name for name, held in self.published.items() if layer_of(held[0]) == layer]
+
+    def published_tensors(self, layer: int | None) -> Tensors:
+        return {name: self._joined(name) for name in self._published_names(layer)}
+
+    def stored_tensors(self, layer: int | None) -> Tensors:
+        """The same, but quantised ones stay so."""
+        each = (named_parts(name, self.parts(name)) for name in self._published_names(layer))
+        return {name: part for parts in each for name, part in parts.items()}
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.store.bytes
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """Of the embedding, which is published unquantised."""
+        name = EMBEDDING if EMBEDDING in self.store else self.family.published_name(EMBEDDING)
+        entry = self.store.entries.get(name)
+        return FLOAT_TYPES.get(entry.dtype if entry else "", torch.bfloat16)
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """Stored tensors that the model does not use, in a few words."""
+        kinds: Counter[str] = Counter()
+        for name in self.store.unused:
+            layer = layer_of(name)
+            if layer is not None and layer not in self.layers:
+                kinds[f"layer {layer}, for multi-token prediction"] = 1
+            else:
+                kinds[".".join(name.split(".")[-2:])] += 1
+        return tuple(kind if count == 1 else f"{count} of {kind}" for kind, count in kinds.items())
+
+    def neuron_biases(self, layer: int) -> torch.Tensor | None:
+        """The experts' on gate and up, [experts, 2, width]."""
+        layout = self.module_layout
+        name = f"{self.block(layer)}.{layout.gate_up}_bias"
+        if name not in self.shapes:
+            return None
+        both = self.tensor(name)
+        return torch.stack(
+            [both[:, layout.rows(each, both.shape[1])] for each in ("gate", "up")], 1
+        )
+
+    def gating(self, layer: int) -> Gating:
+        module = self.skeleton.get_submodule(f"{self.block(layer)}.experts")
+        return Gating(
+            lambda gate, up: module._apply_gate(self.module_layout.joined(gate, up)),
+            self.neuron_biases(layer),
+        )
 
     def require_finite(self, progress: Progress) -> None:
         """Reads every weight, which takes seconds where fitting them takes an hour."""
@@ -211,7 +136,7 @@ class Checkpoint(ABC):
 
         Hashing the weights would take as long as a pass over them.
         """
-        files = [self.folder / CONFIG_FILE, *self.store.files, *self.companions()]
+        files = [self.config_path, *self.store.files, *self.companions()]
         return [
             (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             for file, status in ((file, file.stat()) for file in files)
@@ -223,13 +148,77 @@ class Checkpoint(ABC):
                 shutil.copyfile(file, folder / file.name)
 
 
-class PlainCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+class DerivedCheckpoint(Checkpoint):
+    """Another's architecture, with weights that are computed from that one's."""
+
+    def __init__(self, base: Checkpoint) -> None:
+        vars(self).update(vars(base))
+
+
+class StoredCheckpoint(Checkpoint):
+    """Opening one checks every tensor's name, shape and type, and reads no weights."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
         super().__init__(folder, settings)
-        as_modules = f"{self.block(self.moe_layers[0])}.{MODULE_LAYOUT.down}" in self.store
-        self._layout = MODULE_LAYOUT if as_modules else self.family.experts
-        for layer in self.moe_layers:
-            self.store.require(self._layout.shapes(self.block(layer), self.geometry))
+        self.store = TensorStore(folder, self.scale_block)
+        self._rows: dict[str, tuple[str, tuple[slice, ...]]] = {}  # where each tensor is stored
+        if self._has_own_head():
+            self.shapes[OUTPUT_HEAD] = self.shapes[EMBEDDING]
+            self.original_parameters += math.prod(self.shapes[EMBEDDING])
+        for published, held in self.published.items():
+            self._locate(published, held)
+
+    def _locate(self, published: str, held: list[str]) -> None:
+        if len(held) == 1:
+            # transformers keeps its modules' names when told not to restore the published ones.
+            stored = held[0] if held[0] in self.store else published
+            self.store.require({stored: self.shapes[held[0]]})
+            self._rows[held[0]] = stored, ()
+            return
+        first = 0
+        for name in held:
+            self._rows[name] = published, (slice(first, first + self.shapes[name][0]),)
+            first += self.shapes[name][0]
+        self.store.require({published: (first, *self.shapes[held[0]][1:])})
+
+    def _has_own_head(self) -> bool:
+        """Like transformers, prefer a stored head that differs to a config that ties it."""
+        if OUTPUT_HEAD in self.shapes or OUTPUT_HEAD not in self.store:
+            return False
+        pair = OUTPUT_HEAD, self.family.published_name(EMBEDDING)
+        self.store.require(dict.fromkeys(pair, self.shapes[EMBEDDING]))
+        return not torch.equal(*map(self.store.read, pair))
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return self.store.read(*self._rows[name])
+
+    def parts(self, published: str) -> Parts:
+        return self.store.parts(self._rows[self.published[published][0]][0])
+
+
+class PlainCheckpoint(StoredCheckpoint):
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        super().__init__(folder, settings)
+        self._blocks = {layer: self._find_experts(layer) for layer in self.moe_layers}
+        for block, layout in self._blocks.values():
+            self.store.require(layout.shapes(block, self.geometry))
+
+    def _find_experts(self, layer: int) -> tuple[str, ExpertLayout]:
+        block, layout = self.block(layer), self.published_layout
+        if f"{block}.{self.module_layout.down}" in self.store:
+            layout = self.module_layout
+        else:
+            block = self.published_block(layer)
+        if (
+            isinstance(layout, FusedExperts)
+            and self.store.encoding(f"{block}.{layout.down}") is MXFP4
+        ):
+            layout = replace(layout, transposed=False)  # its groups always lie along the input
+        return block, layout
+
+    def expert_parts(self, layer: int, projection: str) -> Parts:
+        block, layout = self._blocks[layer]
+        return layout.parts(self.store, block, projection, range(self.geometry.experts))
 
     def experts(self, layer: int, projection: str) -> torch.Tensor:
-        return self._layout.read(self.store, self.block(layer), projection, self.geometry)
+        return self.store.decoded(self.expert_parts(layer, projection))

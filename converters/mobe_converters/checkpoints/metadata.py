@@ -4,9 +4,11 @@ from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.kimi_tokenizer import tiktoken_tokenizer
+from mobe_converters.checkpoints.names import TIKTOKEN_FILE
 from mobe_converters.files import read_json
 from mobe_runtime.contract import Metadata
 from mobe_runtime.errors import MobeError
@@ -16,12 +18,17 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder
     files = checkpoint.companions()
     # With no vocabulary transformers makes an empty tokenizer, and says nothing.
-    if not any(file.name in ("tokenizer.json", "vocab.json") for file in files):
+    vocabularies = {file.name for file in files} & {"tokenizer.json", "vocab.json", TIKTOKEN_FILE}
+    if not vocabularies:
         raise MobeError(f"{folder / 'tokenizer.json'} is missing.")
     for file in files:
         if file.suffix == ".json":
             read_json(file)  # names the file that is cut short, which transformers does not
     try:
+        if vocabularies == {TIKTOKEN_FILE}:
+            return tiktoken_tokenizer(folder)
+        if checkpoint.family.hosted:  # the host's class would split text by its own rules
+            return PreTrainedTokenizerFast.from_pretrained(folder)
         return AutoTokenizer.from_pretrained(
             folder, config=checkpoint.config, trust_remote_code=False
         )

@@ -1,5 +1,6 @@
 """The MoBE checkpoint: its reader and its writer. docs/formats.md describes it."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from mobe_converters.checkpoints.checkpoint import (
-    CONFIG_FILE,
-    Checkpoint,
-    matrix_name,
-    matrix_place,
-)
+from mobe_converters.checkpoints.checkpoint import Checkpoint, StoredCheckpoint, named_parts
+from mobe_converters.checkpoints.encodings import Parts
+from mobe_converters.checkpoints.names import CONFIG_FILE, matrix_name, matrix_place
 from mobe_converters.checkpoints.store import write_index
 from mobe_converters.factoring.factors import Bases, Factors, FactorShape
 from mobe_converters.files import write_json, write_tensors, writing
@@ -26,10 +24,15 @@ from mobe_runtime.errors import MobeError
 # with random experts.
 MODEL_TYPE = "mobe"
 FORMAT_VERSION = 1
+AUTHORS_KEY = "num_B"  # of the config, in the format of the paper's authors
 
 
 def base_settings(config: Mapping[str, Any], path: Path | str) -> dict[str, Any]:
-    """The plain model's settings, from the config.json of either kind of checkpoint."""
+    """The plain model's settings, from the config.json of any kind of checkpoint."""
+    if AUTHORS_KEY in config:
+        # The last two name the authors' own classes.
+        theirs = (AUTHORS_KEY, "activation", "architectures", "auto_map")
+        return {key: value for key, value in config.items() if key not in theirs}
     if config.get("model_type") != MODEL_TYPE:
         return dict(config)
     if config.get("format_version") != FORMAT_VERSION:
@@ -75,10 +78,28 @@ def _described(description: Any) -> tuple[str, FactorShape] | None:
     return None
 
 
-class MobeCheckpoint(Checkpoint):
+class FactoredCheckpoint(StoredCheckpoint):
+    """A MoBE checkpoint, in our format or the authors'."""
+
+    record: dict[str, Any]
+
+    @abstractmethod
+    def bases(self, matrix: str) -> Bases: ...
+
+    @abstractmethod
+    def expert_parts(self, layer: int, projection: str) -> Parts:
+        """Of the whole experts, or of their coefficients."""
+
+    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
+        name = matrix_name(layer, projection)
+        own = self.store.decoded(self.expert_parts(layer, projection))
+        return Factors(own, self.bases(name)) if name in self.factor_shapes else own
+
+
+class MobeCheckpoint(FactoredCheckpoint):
     def __init__(self, folder: Path, settings: dict[str, Any], config: Mapping[str, Any]) -> None:
         super().__init__(folder, settings)
-        self.record: dict[str, Any] = config["record"]
+        self.record = config["record"]
         self._pools: dict[str, str] = {}  # each factored matrix's pool, by name
         for layer in self.moe_layers:
             for projection in PROJECTIONS:
@@ -122,11 +143,9 @@ class MobeCheckpoint(Checkpoint):
         activation = self.factor_shapes[matrix].activation
         return Bases(self.store.read(self._pools[matrix]), self.usage(matrix), activation)
 
-    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
+    def expert_parts(self, layer: int, projection: str) -> Parts:
         name = matrix_name(layer, projection)
-        if name not in self._pools:
-            return self.store.read(f"{name}.weight")
-        return Factors(self.store.read(f"{name}.coefficients"), self.bases(name))
+        return self.store.parts(f"{name}.{'coefficients' if name in self._pools else 'weight'}")
 
 
 class MobeWriter:
@@ -146,19 +165,20 @@ class MobeWriter:
 
     def write_layer(self, layer: int, factored: Mapping[str, Factors]) -> None:
         """Projections that are not in `factored` are copied from the source."""
-        tensors = self._source.published_tensors(layer)
+        tensors = self._source.stored_tensors(layer)
         pools = {}
         for projection in PROJECTIONS if layer in self._source.moe_layers else ():
             name = matrix_name(layer, projection)
+            if not (shape := self._shapes.get(name)):
+                parts = self._source.expert_parts(layer, projection)
+                tensors |= named_parts(f"{name}.weight", parts)
+                continue
             experts = factored.get(projection) or self._source.experts(layer, projection)
-            if isinstance(experts, Factors):
-                shape = self._shapes[name]
-                tensors[f"{name}.coefficients"] = experts.coefficients
-                tensors[usage_name(name, shape.activation)] = experts.bases.usage
-                if shape.owner(name) == name:
-                    pools[_pool_name(name, shape)] = experts.bases.pool
-            else:
-                tensors[f"{name}.weight"] = experts
+            assert isinstance(experts, Factors)
+            tensors[f"{name}.coefficients"] = experts.coefficients
+            tensors[usage_name(name, shape.activation)] = experts.bases.usage
+            if shape.owner(name) == name:
+                pools[_pool_name(name, shape)] = experts.bases.pool
         if pools:
             write_tensors(self._bases(layer), pools)
         write_tensors(self._folder / self._source.shard_name(layer), tensors)
@@ -178,7 +198,7 @@ class MobeWriter:
 
     def finish(self, record: dict[str, Any]) -> None:
         source = self._source
-        write_tensors(self._folder / source.shard_name(None), source.published_tensors(None))
+        write_tensors(self._folder / source.shard_name(None), source.stored_tensors(None))
         write_index(self._folder)
         source.copy_companions(self._folder)
         config = {

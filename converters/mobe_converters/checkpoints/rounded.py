@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name, matrix_place
+from mobe_converters.checkpoints.checkpoint import Checkpoint, DerivedCheckpoint
 from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.names import matrix_name, matrix_place
 from mobe_converters.factoring.factors import Bases, Factors, pool_blocks
 from mobe_converters.files import write_tensors
 from mobe_converters.quantising.grid import Rounded
@@ -40,12 +41,12 @@ def read_pool(folder: Path, owner: str) -> Rounded:
     return _read(folder, matrix_place(owner)[0], pool_name(owner))
 
 
-class RoundedCheckpoint(Checkpoint):
+class RoundedCheckpoint(DerivedCheckpoint):
     """Reads as `exact` does, but with the very values that an export will hold."""
 
     def __init__(self, exact: Checkpoint, folder: Path) -> None:
-        super().__init__(exact.folder, exact.settings)
-        self.exact, self.rounded_folder, self.factor_shapes = exact, folder, exact.factor_shapes
+        super().__init__(exact)
+        self.exact, self.rounded_folder = exact, folder
         self._places = {
             name: (layer, linear)
             for layer in (None, *self.layers)

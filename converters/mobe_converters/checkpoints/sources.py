@@ -6,22 +6,29 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
-from mobe_converters.checkpoints.checkpoint import (
-    COMPANION_FILES,
-    CONFIG_FILE,
-    Checkpoint,
-    PlainCheckpoint,
-)
-from mobe_converters.checkpoints.mobe import MODEL_TYPE, MobeCheckpoint, base_settings
+from mobe_converters.checkpoints.architecture import Architecture
+from mobe_converters.checkpoints.authors import AuthorsCheckpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint, PlainCheckpoint
+from mobe_converters.checkpoints.mobe import AUTHORS_KEY, MODEL_TYPE, MobeCheckpoint, base_settings
+from mobe_converters.checkpoints.names import COMPANION_FILES, CONFIG_FILE
 from mobe_converters.checkpoints.store import INDEX_FILE
-from mobe_converters.families import find_family
 from mobe_converters.files import read_json
 from mobe_runtime.errors import MobeError
 
 SHORT_NAMES = {
+    "deepseek-r1": "deepseek-ai/DeepSeek-R1",
+    "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite",
     "deepseek-v3": "deepseek-ai/DeepSeek-V3",
+    "glm-4.5-air": "zai-org/GLM-4.5-Air",
+    "gpt-oss-20b": "openai/gpt-oss-20b",
+    "gpt-oss-120b": "openai/gpt-oss-120b",
     "granite-1b": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "granite-3b": "ibm-granite/granite-3.1-3b-a800m-instruct",
+    "kimi-k2": "moonshotai/Kimi-K2-Instruct",
+    "ling-lite": "inclusionAI/Ling-lite-1.5",
+    "mixtral-8x7b": "mistralai/Mixtral-8x7B-v0.1",
+    "olmoe-1b": "allenai/OLMoE-1B-7B-0924",
+    "phi-3.5-moe": "microsoft/Phi-3.5-MoE-instruct",
     "qwen3-30b": "Qwen/Qwen3-30B-A3B",
     "qwen3-235b": "Qwen/Qwen3-235B-A22B",
 }
@@ -44,6 +51,8 @@ def open_folder(folder: Path, **changes: int) -> Checkpoint:
     settings = base_settings(config, folder / CONFIG_FILE) | changes
     if config.get("model_type") == MODEL_TYPE:
         return MobeCheckpoint(folder, settings, config)
+    if AUTHORS_KEY in config:
+        return AuthorsCheckpoint(folder, settings, config)
     return PlainCheckpoint(folder, settings)
 
 
@@ -54,7 +63,10 @@ def with_top_k(checkpoint: Checkpoint, top_k: int | None) -> Checkpoint:
         return checkpoint
     if not 1 <= top_k <= most:
         raise MobeError(f"--top-k must be from 1 to the model's own {most}, not {top_k}.")
-    return open_folder(checkpoint.folder, num_experts_per_tok=top_k)
+    fewer = open_folder(checkpoint.folder, num_experts_per_tok=top_k)
+    if fewer.geometry.top_k != top_k:
+        raise MobeError(f"--top-k is not supported for {fewer.family.model_type}.")
+    return fewer
 
 
 def public_name(name: str | None) -> str | None:
@@ -77,8 +89,7 @@ def _download(repository: str, option: str) -> Path:
     try:
         # The config comes first, so that a model which will be refused costs no download.
         config = read_json(Path(hf_hub_download(repository, CONFIG_FILE)))
-        label = f"{repository}/{CONFIG_FILE}"
-        find_family(base_settings(config, label), label)
+        Architecture(Path(repository), base_settings(config, f"{repository}/{CONFIG_FILE}"))
         wanted = [CONFIG_FILE, INDEX_FILE, "model*.safetensors", "bases-*.safetensors"]
         return Path(snapshot_download(repository, allow_patterns=[*wanted, *COMPANION_FILES]))
     except MobeError:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from mobe_converters.factoring.gating import SILU_GATING, Gating
 from mobe_converters.factoring.metric import Metric, Trace, measure_metrics, uniform_metric
 from mobe_converters.factoring.problem import Problem
 from mobe_converters.geometry import PROJECTIONS, Geometry
@@ -17,11 +18,12 @@ class ExpertLayer:
     matrices: Mapping[str, torch.Tensor]  # gate, up and down, each [experts, out, in]
     trace: Trace | None  # None with no calibration text
     dtype: torch.dtype  # to compute in
+    gating: Gating = SILU_GATING
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
         if self.trace:
-            return measure_metrics(self.trace, self.matrices, self.dtype)
+            return measure_metrics(self.trace, self.matrices, self.dtype, self.gating)
         uniform = uniform_metric(self.geometry, self.matrices["gate"].device, self.dtype)
         return dict.fromkeys(PROJECTIONS, uniform)
 

@@ -11,9 +11,9 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
-from mobe_converters.geometry import Geometry
+from mobe_converters.factoring.gating import SILU_GATING, Gating
+from mobe_converters.geometry import PROJECTIONS, Geometry
 
 LARGEST_COVARIANCE = 6144  # a side longer than this, such as a vocabulary, goes without one
 _TEMPERING = 0.5  # keeps a few tokens from dominating a covariance
@@ -146,31 +146,16 @@ def _neuron_covariance(
     return result
 
 
-def _neuron_vectors(
-    hidden: torch.Tensor, gradient: torch.Tensor, matrices: Mapping[str, torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    """For one expert: the gradients at gate's and up's outputs, and down's input."""
-    gate, up = hidden @ matrices["gate"].mT, hidden @ matrices["up"].mT
-    activated = functional.silu(gate)
-    at_neurons = gradient @ matrices["down"]
-    return {
-        "gate": torch.ops.aten.silu_backward(at_neurons * up, gate),
-        "up": at_neurons * activated,
-        "down": activated * up,
-    }
-
-
 def _routed(
-    trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype
+    trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype, gating: Gating
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]]:
-    """For each expert: its tokens, their routing weights, and their `_neuron_vectors`."""
+    """For each expert: its tokens, their routing weights, and their `Gating.vectors`."""
     for expert in range(len(matrices["gate"])):
         tokens, slots = torch.where(trace.experts == expert)
-        vectors = _neuron_vectors(
-            trace.hidden.index_select(0, tokens).to(dtype),
-            trace.gradient.index_select(0, tokens).to(dtype),
-            {name: stack[expert].to(dtype) for name, stack in matrices.items()},
-        )
+        hidden = trace.hidden.index_select(0, tokens).to(dtype)
+        gradient = trace.gradient.index_select(0, tokens).to(dtype)
+        gate, up, down = (matrices[name][expert].to(dtype) for name in PROJECTIONS)
+        vectors = gating.vectors(expert, hidden @ gate.mT, hidden @ up.mT, gradient @ down)
         yield tokens, trace.weights[tokens, slots], vectors
 
 
@@ -179,10 +164,11 @@ def first_order_costs(
     matrices: Mapping[str, torch.Tensor],
     errors: Mapping[str, torch.Tensor],
     dtype: torch.dtype,
+    gating: Gating = SILU_GATING,
 ) -> dict[str, float]:
     """The KL that each error, [experts, width, hidden], adds on these very tokens."""
     effects = {name: trace.weights.new_zeros(len(trace.hidden)) for name in errors}
-    for expert, (tokens, routing, vectors) in enumerate(_routed(trace, matrices, dtype)):
+    for expert, (tokens, routing, vectors) in enumerate(_routed(trace, matrices, dtype, gating)):
         for name, error in errors.items():
             side = trace.gradient if name == "down" else trace.hidden
             change = side[tokens].to(dtype) @ error[expert].to(dtype).mT
@@ -207,7 +193,10 @@ def hidden_covariance(trace: Trace, projection: str) -> torch.Tensor:
 
 
 def measure_metrics(
-    trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype
+    trace: Trace,
+    matrices: Mapping[str, torch.Tensor],
+    dtype: torch.dtype,
+    gating: Gating = SILU_GATING,
 ) -> dict[str, Metric]:
     """`matrices` are gate, up and down, each [experts, out, in]."""
     experts, width, size = matrices["gate"].shape
@@ -220,7 +209,7 @@ def measure_metrics(
     ]
     neuron = {name: empty((experts, width, width)) for name in matrices}
     scale = {name: overall.new_empty(experts) for name in matrices}
-    for expert, (tokens, weights, vectors) in enumerate(_routed(trace, matrices, dtype)):
+    for expert, (tokens, weights, vectors) in enumerate(_routed(trace, matrices, dtype, gating)):
         routing = weights.square()
         for side, names, hidden in groups:
             energy = {name: _energy(vectors[name]) for name in names}

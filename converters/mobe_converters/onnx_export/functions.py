@@ -46,12 +46,28 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Layout:
-    """Of one projection. Each set of three has its own function body."""
+    """Of one projection."""
 
     form: Form
     own: str  # encodings
     pool: str = ""
     activation: str = ""  # of the mix form
+
+
+@dataclass(frozen=True)
+class ExpertsKind:
+    """Each has its own function body."""
+
+    layouts: tuple[Layout, ...]
+    biased: bool
+    clamped: bool
+
+    @property
+    def overload(self) -> str:
+        parts = ((each.form.value, each.own, each.pool, each.activation) for each in self.layouts)
+        return "_".join(
+            filter(None, chain(*parts, ["biased" * self.biased, "clamped" * self.clamped]))
+        )
 
 
 def _unpacked(nodes: Nodes, planes: ir.Value, matrix: Matrix, axis: int) -> ir.Value:
@@ -113,6 +129,10 @@ def _attribute(nodes: Nodes, name: str) -> ir.Value:
     return nodes.op("Constant", value_int=ir.RefAttr("value_int", name, ir.AttributeType.INT))
 
 
+def _float_attribute(nodes: Nodes, name: str) -> ir.Value:
+    return nodes.op("Constant", value_float=ir.RefAttr("value_float", name, ir.AttributeType.FLOAT))
+
+
 def _size(nodes: Nodes, tensor: ir.Value, axis: int) -> ir.Value:
     return nodes.op("Gather", nodes.op("Shape", tensor), axis)
 
@@ -137,10 +157,15 @@ def _transposed(nodes: Nodes, matrix: Matrix, blocks: ir.Value | None = None) ->
     return nodes.op("Flatten", nodes.op("Transpose", tiles, perm=[1, 2, 4, 0, 3]), axis=3)
 
 
-def _times(nodes: Nodes, inputs: ir.Value, transposed: ir.Value, rotate: bool) -> ir.Value:
+def _as_columns(nodes: Nodes, inputs: ir.Value, transposed: ir.Value, rotate: bool) -> ir.Value:
+    """Padded and turned as the matrix's columns are."""
     missing = nodes.op("Sub", _size(nodes, transposed, 0), _size(nodes, inputs, -1))
     inputs = nodes.op("Pad", inputs, nodes.op("Mul", missing, [0, 1]), None, [-1])
-    return nodes.op("MatMul", _rotated(nodes, inputs) if rotate else inputs, transposed)
+    return _rotated(nodes, inputs) if rotate else inputs
+
+
+def _times(nodes: Nodes, inputs: ir.Value, transposed: ir.Value, rotate: bool) -> ir.Value:
+    return nodes.op("MatMul", _as_columns(nodes, inputs, transposed, rotate), transposed)
 
 
 def _product(
@@ -188,19 +213,39 @@ def _matrix(inputs: Mapping[str, ir.Value], prefix: str, encoding: str) -> Matri
     return Matrix(weight, scale if integer_bits(encoding) else None, levels, encoding)
 
 
-def linear_function(encoding: str) -> ir.Function:
+def _by_head(nodes: Nodes, values: ir.Value, heads: ir.Value, leading: int) -> ir.Value:
+    """Splits the last axis, which comes after so many."""
+    shape = nodes.op("Concat", [0] * leading, nodes.op("Unsqueeze", heads, [0]), [-1], axis=0)
+    return nodes.op("Reshape", values, shape)
+
+
+def _product_by_head(nodes: Nodes, hidden: ir.Value, matrix: Matrix) -> ir.Value:
+    heads, transposed = _attribute(nodes, "heads"), _transposed(nodes, matrix)
+    inputs = _by_head(nodes, hidden, heads, 2)
+    inputs = _as_columns(nodes, inputs, transposed, matrix.scale is not None)
+    matrices = _by_head(nodes, transposed, heads, 1)
+    return nodes.op("Einsum", inputs, matrices, equation="blhi,iho->blho")
+
+
+def linear_function(overload: str, encoding: str, has_heads: bool) -> ir.Function:
     nodes = Nodes()
     inputs = {name: ir.Value(name=name) for name in contract.LINEAR_INPUTS}
-    padded = _product(nodes, inputs["hidden"], _matrix(inputs, "", encoding))
+    multiply = _product_by_head if has_heads else _product
+    padded = multiply(nodes, inputs["hidden"], _matrix(inputs, "", encoding))
     output = _first(nodes, padded, _attribute(nodes, "features"), -1)
     attributes = dict.fromkeys(("features", "group_size"), ir.AttributeType.INT)
-    return _function(contract.LINEAR_OP, encoding, inputs, nodes, [output], attributes)
+    if has_heads:
+        output, attributes["heads"] = nodes.op("Reshape", output, [0, 0, -1]), ir.AttributeType.INT
+    return _function(contract.LINEAR_OP, overload, inputs, nodes, [output], attributes)
 
 
-def attention_function() -> ir.Function:
+def attention_function(overload: str, latent: bool) -> ir.Function:
+    """Latent keys serve as the values too, and the result is cut to `value_size`."""
     nodes = Nodes()
     inputs = {name: ir.Value(name=name) for name in contract.ATTENTION_INPUTS}
-    *leading, bias = inputs.values()
+    query, key, value, past_key, past_value, last, bias, sinks = inputs.values()
+    if latent:
+        value, past_value = key, past_key
     queries = nodes.op("Concat", nodes.op("Shape", inputs["query"], start=1, end=2), [1], axis=0)
     attributes = dict.fromkeys(
         ("num_heads", "kv_num_heads", "local_window_size"), ir.AttributeType.INT
@@ -208,22 +253,35 @@ def attention_function() -> ir.Function:
     outputs = nodes.many(
         3,
         "GroupQueryAttention",
-        *leading,
+        *(query, key, value, past_key, past_value, last),
         nodes.cast(_size(nodes, bias, 1), ir.DataType.INT32),
         *[None] * 3,  # its own rotation
         nodes.op("Expand", nodes.op("Unsqueeze", bias, [1, 2]), queries),
+        sinks,
         domain=MICROSOFT,
         overload="",
         **{name: ir.RefAttr(name, name, kind) for name, kind in attributes.items()},
     )
-    return _function(contract.ATTENTION_OP, "", inputs, nodes, outputs, attributes)
+    if latent:
+        heads = _by_head(nodes, outputs[0], _attribute(nodes, "num_heads"), 2)
+        kept = _first(nodes, heads, _attribute(nodes, "value_size"), -1)
+        outputs = [nodes.op("Reshape", kept, [0, 0, -1]), outputs[1]]
+        attributes["value_size"] = ir.AttributeType.INT
+    return _function(contract.ATTENTION_OP, overload, inputs, nodes, outputs, attributes)
 
 
-def experts_function(layouts: Sequence[Layout]) -> ir.Function:
+def _clamped_neurons(nodes: Nodes, gate: ir.Value, up: ir.Value) -> ir.Value:
+    slope, limit = (_float_attribute(nodes, name) for name in ("slope", "limit"))
+    gate, up = nodes.op("Min", gate, limit), nodes.op("Clip", up, nodes.op("Neg", limit), limit)
+    activated = nodes.op("Mul", gate, nodes.op("Sigmoid", nodes.op("Mul", gate, slope)))
+    return nodes.op("Mul", activated, nodes.op("Add", up, 1.0))
+
+
+def experts_function(kind: ExpertsKind) -> ir.Function:
     """Loops over the routed experts. Were any weight unpacked outside that loop, ONNX Runtime
     would fold it into a constant, and hold every expert in fp32.
     """
-    nodes = Nodes()
+    nodes, layouts = Nodes(), kind.layouts
     inputs = {name: ir.Value(name=name) for name in contract.EXPERTS_INPUTS}
     hidden = nodes.op("Flatten", inputs["hidden"], axis=-1)
     chosen = nodes.op("Flatten", inputs["experts"], axis=-1)
@@ -258,7 +316,14 @@ def experts_function(layouts: Sequence[Layout]) -> ir.Function:
 
     rows = body.op("GatherND", hidden, tokens)
     gate, up = project(rows, "gate", layouts[0]), project(rows, "up", layouts[1])
-    neurons = body.op("Mul", _silu(body, gate), up)
+    if kind.biased:
+        biases = body.op("Gather", inputs["biases"], expert)
+        gate, up = (
+            body.op("Add", x, body.op("Gather", biases, i)) for i, x in enumerate((gate, up))
+        )
+    neurons = (
+        _clamped_neurons(body, gate, up) if kind.clamped else body.op("Mul", _silu(body, gate), up)
+    )
     result = _first(body, project(neurons, "down", layouts[2]), _size(body, hidden, 1), 1)
     weights = body.op("Unsqueeze", body.op("GatherND", routing, slots), [1])
     added = body.op("ScatterND", total, tokens, body.op("Mul", result, weights), reduction="add")
@@ -276,10 +341,6 @@ def experts_function(layouts: Sequence[Layout]) -> ir.Function:
     for name, layout in zip(PROJECTIONS, layouts, strict=True):
         if layout.activation:
             attributes[f"{name}_basis_activation"] = ir.AttributeType.STRING
-    overload = experts_overload(layouts)
-    return _function(contract.EXPERTS_OP, overload, inputs, nodes, [output], attributes)
-
-
-def experts_overload(layouts: Sequence[Layout]) -> str:
-    parts = ((each.form.value, each.own, each.pool, each.activation) for each in layouts)
-    return "_".join(filter(None, chain(*parts)))
+    if kind.clamped:
+        attributes |= dict.fromkeys(("slope", "limit"), ir.AttributeType.FLOAT)
+    return _function(contract.EXPERTS_OP, kind.overload, inputs, nodes, [output], attributes)

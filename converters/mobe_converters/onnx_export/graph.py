@@ -1,6 +1,6 @@
 """A model under construction: weights go to the data file as they come, and are not kept."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,17 +13,17 @@ from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.functions import (
     FLOAT,
     OPSETS,
+    ExpertsKind,
     Form,
     Layout,
     Matrix,
     attention_function,
     experts_function,
-    experts_overload,
     linear_function,
 )
-from mobe_converters.onnx_export.nodes import Nodes
+from mobe_converters.onnx_export.nodes import Nodes, typed
 from mobe_converters.onnx_export.packing import Packed, PackedProjection, integer_bits
-from mobe_converters.quantising.grid import GROUP_SIZE, ZERO_POINT, grid
+from mobe_converters.quantising.grid import GROUP_SIZE, ZERO_POINT, grid, padded
 from mobe_runtime import contract
 from mobe_runtime.errors import MobeError
 
@@ -36,6 +36,7 @@ class ModelGraph(Nodes):
         super().__init__()
         self.initializers: list[ir.Value] = []
         self._data = data
+        self._optional_inputs: list[ir.Value] = []
         self._levels: dict[int, ir.Value] = {}
         self._pools: dict[str, Matrix] = {}
         self._functions: dict[tuple[str, str], ir.Function] = {}
@@ -53,6 +54,14 @@ class ModelGraph(Nodes):
         )
         self._data.write(array.view(np.uint8).data)
         value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
+        self.initializers.append(value)
+        return value
+
+    def optional_input(self, name: str) -> ir.Value:
+        """One integer, which is 0 unless the caller gives it."""
+        value = typed(name, ir.DataType.INT64, [1])
+        value.const_value = ir.tensor(np.zeros(1, np.int64), name=name)
+        self._optional_inputs.append(value)
         self.initializers.append(value)
         return value
 
@@ -100,17 +109,24 @@ class ModelGraph(Nodes):
         output.dtype, output.shape = FLOAT, ir.Shape([None, None, size])
         return output
 
-    def linear(self, hidden: ir.Value, matrix: Matrix, features: int) -> ir.Value:
-        key = (contract.LINEAR_OP, matrix.encoding)
-        self._define(key, lambda: linear_function(matrix.encoding))
-        return self._call(*key, [hidden, *matrix.inputs], features, features=features)
+    def linear(self, hidden: ir.Value, matrix: Matrix, features: int, heads: int = 1) -> ir.Value:
+        """With `heads`, each has its own run of the input, the matrix's rows and the output."""
+        by_head = {"heads": heads} if heads > 1 else {}
+        key = (contract.LINEAR_OP, "_".join([matrix.encoding, *by_head]))
+        self._define(key, lambda: linear_function(key[1], matrix.encoding, bool(by_head)))
+        inputs = [hidden, *matrix.inputs]
+        return self._call(*key, inputs, heads * features, features=features, **by_head)
 
-    def attention(self, inputs: Sequence[ir.Value], **attributes: Any) -> Sequence[ir.Value]:
-        """The attended values, and the present keys and values."""
-        key = (contract.ATTENTION_OP, "")
-        self._define(key, attention_function)
-        outputs = self.many(3, key[0], *inputs, domain=contract.DOMAIN, **attributes)
-        for output, rank in zip(outputs, (3, 4, 4), strict=True):
+    def attention(self, given: Mapping[str, ir.Value], **attributes: Any) -> Sequence[ir.Value]:
+        """The attended values, the present keys and, unless they are latent, the present values."""
+        latent = "value" not in given
+        key = (contract.ATTENTION_OP, "latent" if latent else "")
+        self._define(key, lambda: attention_function(key[1], latent))
+        inputs = map(given.get, contract.ATTENTION_INPUTS)
+        outputs = self.many(
+            3 - latent, key[0], *inputs, domain=contract.DOMAIN, overload=key[1], **attributes
+        )
+        for output, rank in zip(outputs, (3, 4, 4), strict=False):
             output.dtype, output.shape = FLOAT, ir.Shape([None] * rank)
         return outputs
 
@@ -118,14 +134,23 @@ class ModelGraph(Nodes):
         self,
         name: str,
         routed: Sequence[ir.Value],
-        projections: Mapping[str, PackedProjection],
+        projections: Iterable[PackedProjection],
         geometry: Geometry,
+        biases: torch.Tensor | None = None,
+        clamping: tuple[float, float] | None = None,
     ) -> ir.Value:
-        """`routed` is the hidden states, the chosen experts and their weights."""
+        """`routed` is the hidden states, the chosen experts and their weights.
+
+        `biases` are gate's and up's, and `clamping` the slope and the limit of that activation.
+        """
         inputs: list[ir.Value | None] = list(routed)
-        layouts, attributes = [], {"activation": "silu"}
-        for projection in PROJECTIONS:
-            prefix, packed = f"{name}.{projection}", projections[projection]
+        layouts = []
+        attributes: dict[str, object] = {"activation": "silu"}
+        if clamping:
+            slope, limit = map(float, clamping)
+            attributes = {"activation": "clamped", "slope": slope, "limit": limit}
+        for projection, packed in zip(PROJECTIONS, projections, strict=True):
+            prefix = f"{name}.{projection}"
             inputs += self.matrix(prefix, packed.own).inputs
             if packed.pool is None or packed.usage is None:
                 inputs += [None] * (len(contract.MATRIX_INPUTS) + 1)
@@ -140,15 +165,18 @@ class ModelGraph(Nodes):
             layouts.append(Layout(form, *encodings, packed.activation or ""))
             if packed.activation:
                 attributes[f"{projection}_basis_activation"] = packed.activation
-        key = (contract.EXPERTS_OP, experts_overload(layouts))
-        self._define(key, lambda: experts_function(layouts))
+        if biases is not None:
+            inputs.append(self.weight(f"{name}.biases", padded(biases.float(), -1)))
+        kind = ExpertsKind(tuple(layouts), biases is not None, bool(clamping))
+        key = (contract.EXPERTS_OP, kind.overload)
+        self._define(key, lambda: experts_function(kind))
         return self._call(*key, inputs, geometry.hidden, width=geometry.width, **attributes)
 
     def model(
         self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], properties: dict[str, str]
     ) -> ir.Model:
         graph = ir.Graph(
-            inputs,
+            [*inputs, *self._optional_inputs],
             outputs,
             nodes=self.nodes,
             initializers=self.initializers,

@@ -62,5 +62,8 @@ class Nodes:
     def op(self, op_type: str, *operands: Operand, **keywords: Any) -> ir.Value:
         return self.many(1, op_type, *operands, **keywords)[0]
 
+    def scaled(self, value: ir.Value, scale: float) -> ir.Value:
+        return value if scale == 1 else self.op("Mul", value, float(scale))
+
     def cast(self, operand: Operand, dtype: ir.DataType) -> ir.Value:
         return self.op("Cast", operand, to=dtype.value)

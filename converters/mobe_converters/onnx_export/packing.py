@@ -12,8 +12,9 @@ from functools import partial
 
 import torch
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name
+from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.linears import Linear
+from mobe_converters.checkpoints.names import matrix_name
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import Factors
@@ -99,6 +100,11 @@ class Packer:
         if isinstance(self._checkpoint, RoundedCheckpoint):
             return pack_rounded(self._checkpoint.rounded(layer, linear.name))
         return pack(linear.weight(self._checkpoint), self._precision)
+
+    def heads(self, matrices: torch.Tensor) -> Packed:
+        """One for each head, as one matrix. They are small, and get 8 bits at least."""
+        precision = self._precision if self._precision in DTYPES else "int8"
+        return pack(padded(matrices, -2).flatten(0, 1), precision)
 
     def projection(self, layer: int, projection: str) -> PackedProjection:
         checkpoint, name = self._checkpoint, matrix_name(layer, projection)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_place
-from mobe_converters.checkpoints.mobe import MobeCheckpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.mobe import FactoredCheckpoint
+from mobe_converters.checkpoints.names import matrix_place
 from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.options import (
@@ -20,7 +21,13 @@ from mobe_converters.options import (
 from mobe_converters.planning.allocation import Choice, allocate
 from mobe_converters.planning.prices import Price
 from mobe_converters.planning.reduction import Budget
-from mobe_converters.planning.sizes import Matrix, graph_bytes, matrices, unpacked_bytes
+from mobe_converters.planning.sizes import (
+    Matrix,
+    graph_bytes,
+    latent_bytes,
+    matrices,
+    unpacked_bytes,
+)
 from mobe_converters.quantising.experts import Widths
 from mobe_converters.quantising.grid import WIDTHS, grid
 from mobe_converters.reports import Prediction
@@ -67,7 +74,7 @@ class Planner:
         self.matrices = {matrix.name: matrix for matrix in matrices(source)}
         self._prices: Mapping[str, Price] = dict.fromkeys(self.matrices, Price(1.0, 1.0))
         self._unpacked = unpacked_bytes(source)
-        self._fixed = self._unpacked + graph_bytes(source)
+        self._graph = graph_bytes(source)
         self._as_paper = options.form == "mix" and options.calibration == NO_CALIBRATION
         spared = ("down",) if self._as_paper or options.bases else ()
         self._experts = [
@@ -82,7 +89,7 @@ class Planner:
             options.rank,
             options.mix_activation,
         )
-        self._is_factored = isinstance(source, MobeCheckpoint)
+        self._is_factored = isinstance(source, FactoredCheckpoint)
         self._given: Mapping[str, FactorShape] | None = None
         if self._is_factored:
             self._given = source.factor_shapes
@@ -109,6 +116,15 @@ class Planner:
     @property
     def most_reduction(self) -> float:
         return self._budget.limit
+
+    def _unplanned(self, bits: int) -> int:
+        """The bytes of the weights that leave nothing to choose."""
+        return self._unpacked + latent_bytes(self._source, bits)
+
+    @property
+    def _fixed(self) -> int:
+        """In a file of integer weights."""
+        return self._graph + self._unplanned(8)
 
     def _risk(self, matrix: Matrix) -> float:
         return _FIRST_LAYER_RISK if matrix.layer == 0 else 1.0
@@ -169,12 +185,13 @@ class Planner:
         kl = sum(way.loss / self._risk(each) for each, way in pairs)
         if precision not in DTYPES:
             kl += _ACTIVATION_DISTORTION * sum(p.rounding for p in self._prices.values())
+        unplanned = self._unplanned(pairs[0][1].widths.own)
         prediction = Prediction(
             options,
             precision,
             reduction=removed / self._source.original_parameters,
-            bytes=self._fixed + _bytes(chosen),
-            bytes_per_token=round(self._unpacked + read),
+            bytes=self._graph + unplanned + _bytes(chosen),
+            bytes_per_token=round(unplanned + read),
             kl=kl,
         )
         return Plan(chosen, self._source.original_parameters - round(removed), prediction)

@@ -46,7 +46,7 @@ def expert_prices(layer: ExpertLayer, rank: int | None) -> dict[str, Price]:
     factoring = dict.fromkeys(PROJECTIONS, 0.0)
     if errors:
         unseen = trace.part(slice(fitted, tokens))
-        factoring = first_order_costs(unseen, layer.matrices, errors, layer.dtype)
+        factoring = first_order_costs(unseen, layer.matrices, errors, layer.dtype, layer.gating)
     prices = {}
     for name, metric in seen.metrics.items():
         sampled = slice(None, None, max(1, geometry.experts // _SAMPLED_EXPERTS))

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from mobe_converters.checkpoints.checkpoint import EMBEDDING, Checkpoint, matrix_name
-from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.architecture import Architecture
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.linears import latent_expansion, linears
 from mobe_converters.checkpoints.metadata import read_metadata
+from mobe_converters.checkpoints.names import EMBEDDING, matrix_name
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.graph import ALIGNMENT
@@ -75,7 +77,7 @@ class Matrix:
         return own * geometry.top_k / geometry.experts + pool * (1 - unused)
 
 
-def matrices(source: Checkpoint) -> list[Matrix]:
+def matrices(source: Architecture) -> list[Matrix]:
     geometry, untied = source.geometry, source.head_name != EMBEDDING
     result = [
         Matrix(
@@ -92,15 +94,26 @@ def matrices(source: Checkpoint) -> list[Matrix]:
     return result
 
 
-def unpacked_bytes(source: Checkpoint) -> int:
+def unpacked_bytes(source: Architecture) -> int:
     """Of the norms, biases and routers, which stay in fp32."""
     places = (None, *source.layers)
     packed = {name for layer in places for each in linears(source, layer) for name in each.tensors}
+    others = source.shapes.keys() - packed - {latent_expansion(source, i) for i in source.layers}
+    padding = 2 * TILE * source.geometry.experts  # of their biases, to whole tiles
     return sum(
-        _aligned(4 * math.prod(shape))
-        for name, shape in source.shapes.items()
-        if name not in packed
+        _aligned(4 * (math.prod(source.shapes[name]) + padding * (".experts." in name)))
+        for name in others
     )
+
+
+def latent_bytes(source: Architecture, bits: int) -> int:
+    """Of latent attention's matrices for each head, in a file whose weights have `bits`."""
+    if not source.family.decoder or not latent_expansion(source, 0):
+        return 0
+    config, bits = source.config, max(8, bits)
+    heads, rank = config.num_attention_heads, config.kv_lora_rank
+    keys = _packed_bytes(heads, rank, config.qk_nope_head_dim, bits)
+    return len(source.layers) * (keys + _packed_bytes(heads, config.v_head_dim, rank, bits))
 
 
 def graph_bytes(source: Checkpoint) -> int:

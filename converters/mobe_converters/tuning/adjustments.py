@@ -6,9 +6,9 @@ is a product over several kinds: those that many rows share learn from far less 
 
 import torch
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_name
+from mobe_converters.checkpoints.checkpoint import Checkpoint, Tensors
+from mobe_converters.checkpoints.names import HEAD_BIAS, matrix_name
 from mobe_converters.geometry import PROJECTIONS
-from mobe_converters.tuning.network import Tensors
 
 # Each kind's step, beside the others'.
 _PACES = {
@@ -25,6 +25,8 @@ class Adjustments:
         self.parameters: Tensors = {}
         for layer in (None, *checkpoint.layers):
             for name in checkpoint.names(layer):
+                if name in checkpoint.buffers or name == HEAD_BIAS or ".experts." in name:
+                    continue  # no gradient reaches them
                 shape = checkpoint.shapes[name]
                 if len(shape) == 1:
                     self._add(name, "whole", 1, 1)
@@ -90,7 +92,8 @@ class Adjustments:
                 torch.mul(*self.expert_gains(layer, name)).expand(shape(name)[:2]) - 1
                 for name in PROJECTIONS
             )
-            for kind, gain in (("gate_up", torch.cat([gate, up], 1)), ("down", down)):
+            gate_up = self._checkpoint.module_layout.joined(gate, up)
+            for kind, gain in (("gate_up", gate_up), ("down", down)):
                 name = f"{self._checkpoint.block(layer)}.experts.{kind}_gain"
                 result[name] = gain.to(tensors[name].dtype)
         return result

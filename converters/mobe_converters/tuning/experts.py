@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,6 +10,8 @@ from torch.nn import functional
 
 # oneDNN compiles a kernel for each new shape, which would take a quarter of the time.
 _SLOT_MULTIPLE = 16
+
+Activate = Callable[[torch.Tensor], torch.Tensor]  # from gate's and up's products, joined
 
 
 def _slots(chosen: torch.Tensor, experts: int) -> tuple[list[tuple[int, slice]], torch.Tensor]:
@@ -25,6 +27,17 @@ def _slots(chosen: torch.Tensor, experts: int) -> tuple[list[tuple[int, slice]],
     return spans, ranks + (padding.cumsum(0) - padding)[chosen]
 
 
+class _Frozen(NamedTuple):
+    gate_up: torch.Tensor  # [experts, 2 · width, hidden]
+    down: torch.Tensor
+    gate_up_bias: torch.Tensor | None
+    activate: Activate
+
+    def neurons(self, expert: int, inner: torch.Tensor) -> torch.Tensor:
+        bias = self.gate_up_bias
+        return self.activate(inner if bias is None else inner + bias[expert])
+
+
 class _Pass(torch.autograd.Function):
     """By hand, an expert at a time: autograd keeps three times the memory, and scatters slowly."""
 
@@ -36,9 +49,9 @@ class _Pass(torch.autograd.Function):
         gate_up_gain: torch.Tensor,
         down_gain: torch.Tensor,
         chosen: torch.Tensor,
-        gate_up: torch.Tensor,
-        down: torch.Tensor,
+        frozen: _Frozen,
     ) -> torch.Tensor:
+        gate_up, down = frozen.gate_up, frozen.down
         spans, places = _slots(chosen, len(down))
         count, flat = spans[-1][1].stop, places.flatten()
         owners = torch.arange(len(flat), device=flat.device) // chosen.shape[1]
@@ -48,19 +61,19 @@ class _Pass(torch.autograd.Function):
         outputs = hidden.new_empty(count, hidden.shape[1])
         for expert, slots in spans:
             torch.mm(hidden.index_select(0, tokens[slots]), gate_up[expert].mT, out=inner[slots])
-            gate, up = inner[slots].addcmul_(inner[slots], gate_up_gain[expert]).chunk(2, 1)
-            torch.mm(functional.silu(gate).mul_(up), down[expert].mT, out=outputs[slots])
+            inner[slots].addcmul_(inner[slots], gate_up_gain[expert])
+            torch.mm(frozen.neurons(expert, inner[slots]), down[expert].mT, out=outputs[slots])
             outputs[slots].addcmul_(outputs[slots], down_gain[expert])
-        context.spans = spans
+        context.spans, context.activate = spans, frozen.activate
         context.save_for_backward(
-            tokens, places, weights, inner, outputs, gate_up_gain, down_gain, gate_up, down
+            tokens, places, weights, inner, outputs, gate_up_gain, down_gain, *frozen[:3]
         )
         return functional.embedding_bag(places, outputs, mode="sum", per_sample_weights=routing)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tokens, places, weights, inner, outputs, *gains, gate_up, down = context.saved_tensors
-        gradient = gradients[0].contiguous()
+        tokens, places, weights, inner, outputs, *gains, gate_up, down, bias = context.saved_tensors
+        frozen, gradient = _Frozen(gate_up, down, bias, context.activate), gradients[0].contiguous()
         of_inputs, of_weights = torch.empty_like(outputs), torch.empty_like(weights)
         of_gains = [torch.zeros_like(gain) for gain in gains]
         for expert, slots in context.spans:
@@ -70,9 +83,9 @@ class _Pass(torch.autograd.Function):
             of_gains[1][expert] = effects.mul_(weights[slots]).sum(0)
             at_neurons = at_outputs.addcmul_(at_outputs, gains[1][expert]) @ down[expert]
             at_neurons *= weights[slots]
-            gate, up = inner[slots].chunk(2, 1)
-            at_gate = torch.ops.aten.silu_backward(at_neurons * up, gate)
-            at_inner = torch.cat([at_gate, at_neurons.mul_(functional.silu(gate))], 1)
+            own = inner[slots].detach().requires_grad_()
+            with torch.enable_grad():
+                (at_inner,) = torch.autograd.grad(frozen.neurons(expert, own), own, at_neurons)
             of_gains[0][expert] = (at_inner * inner[slots]).sum(0)
             at_inner.addcmul_(at_inner, gains[0][expert])
             torch.mm(at_inner, gate_up[expert], out=of_inputs[slots])
@@ -81,26 +94,37 @@ class _Pass(torch.autograd.Function):
             of_weights.flatten()[places],
             # The saved outputs have their gains in them.
             *(total / (1 + gain) for total, gain in zip(of_gains, gains, strict=True)),
-            *[None] * 3,
+            None,
+            None,
         )
 
 
 class Experts(nn.Module):
-    """Stands in for transformers' module. A gain g multiplies an output by 1 + g."""
+    """Stands in for transformers' module. A gain g multiplies a matrix's output by 1 + g."""
 
-    gate_up_proj: torch.Tensor  # [experts, 2 · width, hidden]
+    gate_up_proj: torch.Tensor
     down_proj: torch.Tensor
+    gate_up_proj_bias: torch.Tensor | None
+    down_proj_bias: torch.Tensor | None
     gate_up_gain: torch.Tensor  # [experts, 2 · width]
     down_gain: torch.Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, activate: Activate, transposed: bool = False) -> None:
         super().__init__()
+        self._activate, self._transposed = activate, transposed
         for name in Experts.__annotations__:
-            self.register_buffer(name, torch.empty(0, device="meta"))
+            self.register_buffer(name, None)
 
     def forward(
         self, hidden: torch.Tensor, chosen: torch.Tensor, routing: torch.Tensor
     ) -> torch.Tensor:
-        gains, weights = (self.gate_up_gain, self.down_gain), (self.gate_up_proj, self.down_proj)
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if self._transposed:
+            gate_up, down = gate_up.mT, down.mT
+        frozen = _Frozen(gate_up, down, self.gate_up_proj_bias, self._activate)
         run: Callable[..., torch.Tensor] = _Pass.apply
-        return run(hidden, routing, *gains, chosen, *weights)
+        routing = routing.to(hidden.dtype)
+        output = run(hidden, routing, self.gate_up_gain, self.down_gain, chosen, frozen)
+        if self.down_proj_bias is None:
+            return output
+        return output + (routing[:, None] @ self.down_proj_bias[chosen])[:, 0]

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, matrix_place
+from mobe_converters.checkpoints.checkpoint import Checkpoint, DerivedCheckpoint
 from mobe_converters.checkpoints.linears import linears
+from mobe_converters.checkpoints.names import matrix_place
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.quantising.grid import Rounded
@@ -17,15 +18,19 @@ def _scaled(weight: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
     return (weight * gain.cpu()).to(weight.dtype)
 
 
-class MergedCheckpoint(Checkpoint):
+class MergedCheckpoint(DerivedCheckpoint):
     def __init__(self, base: Checkpoint, adjustments: Adjustments) -> None:
-        super().__init__(base.folder, base.settings)
-        self._base, self._adjustments, self.factor_shapes = base, adjustments, base.factor_shapes
+        super().__init__(base)
+        self._base, self._adjustments = base, adjustments
+
+    def _stored(self, weight: torch.Tensor) -> torch.Tensor:
+        """Quantised matrices read as fp32, and should not be written so."""
+        return weight.to(self.dtype) if self.is_quantised and weight.ndim > 1 else weight
 
     def tensor(self, name: str) -> torch.Tensor:
         weight = self._base.tensor(name)
         placed = weight.to(self._adjustments.device, torch.float32)
-        return self._adjustments.tensor(name, placed).to("cpu", weight.dtype)
+        return self._stored(self._adjustments.tensor(name, placed).to("cpu", weight.dtype))
 
     def usage(self, matrix: str) -> torch.Tensor:
         return self._base.usage(matrix)
@@ -34,7 +39,7 @@ class MergedCheckpoint(Checkpoint):
         stored = self._base.experts(layer, projection)
         own, pool = self._adjustments.expert_gains(layer, projection)
         if isinstance(stored, torch.Tensor):
-            return _scaled(stored, own[..., None])
+            return self._stored(_scaled(stored, own[..., None]))
         bases = replace(stored.bases, pool=_scaled(stored.bases.pool, pool))
         return Factors(_scaled(stored.coefficients, own[..., None]), bases)
 

@@ -10,12 +10,12 @@ from torch.func import functional_call
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from mobe_converters.checkpoints.checkpoint import OUTPUT_HEAD, Checkpoint, layer_prefix
+from mobe_converters.checkpoints.checkpoint import Checkpoint, Tensors
+from mobe_converters.checkpoints.names import HEAD_BIAS, layer_prefix
 from mobe_converters.devices import memory_bytes
 from mobe_converters.layerwise import module_weights
 from mobe_converters.tuning.experts import Experts
 
-Tensors = dict[str, torch.Tensor]
 # From a layer's tensors, or for None the rest, to those that it should run with.
 Adjust = Callable[[int | None, Tensors], Tensors]
 
@@ -53,7 +53,8 @@ class Network:
         self._outer = read(None)
         model = checkpoint.new_skeleton(dtype)
         for layer in checkpoint.moe_layers:
-            model.get_submodule(checkpoint.block(layer)).experts = Experts()
+            block = model.get_submodule(checkpoint.block(layer))
+            block.experts = Experts(block.experts._apply_gate, block.experts.is_transposed)
         self._model, self._layers = model.model, model.model.layers
         self._model.rotary_emb.to(device)
         self._model.layers = nn.ModuleList(
@@ -84,11 +85,12 @@ class Network:
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         head = self._outer[self.checkpoint.head_name]
         scaled = states.to(self.device, torch.float32) * self.checkpoint.decoder.logit_scale
-        return functional.linear(scaled.to(head.dtype), head).float()
+        return functional.linear(scaled.to(head.dtype), head, self._outer.get(HEAD_BIAS)).float()
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {k.removeprefix(f"{prefix}."): v for k, v in tensors.items() if k != OUTPUT_HEAD}
+    start = f"{prefix}."
+    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
 
 
 def _read(
@@ -97,7 +99,8 @@ def _read(
     tensors = module_weights(checkpoint, layer, device, dtype)
     if layer is not None and layer in checkpoint.moe_layers:
         block = checkpoint.block(layer)
-        for name in ("gate_up", "down"):
-            weight = tensors[f"{block}.experts.{name}_proj"]
-            tensors[f"{block}.experts.{name}_gain"] = weight.new_zeros(weight.shape[:2])
+        geometry = checkpoint.geometry
+        for name, rows in (("gate_up", 2 * geometry.width), ("down", geometry.hidden)):
+            gain = torch.zeros(geometry.experts, rows, device=device, dtype=dtype)
+            tensors[f"{block}.experts.{name}_gain"] = gain
     return tensors

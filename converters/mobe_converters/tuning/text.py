@@ -7,7 +7,6 @@ import torch
 from mobe_converters.calibration.windows import WINDOW, sampled_windows
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.metadata import read_metadata
-from mobe_converters.onnx_export.decoder import require_exportable
 from mobe_converters.options import MOST_TUNING_TEXT, TUNING_TOKENS, TuningOptions
 from mobe_converters.tuning.writing import openings
 
@@ -29,7 +28,6 @@ class Text:
         training = max(1, wanted // length)
         count = training + min(_VALIDATION_WINDOWS, math.ceil(training * _VALIDATION_SHARE))
         if self.is_written:
-            require_exportable(teacher)
             windows = openings(metadata, vocabulary, count, length, self.seed)
         else:
             tokens = count * length

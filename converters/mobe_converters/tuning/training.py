@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from mobe_converters.checkpoints.checkpoint import Tensors
 from mobe_converters.files import write_tensors
 from mobe_converters.options import TuningOptions
 from mobe_converters.progress import Progress
@@ -13,7 +14,7 @@ from mobe_converters.reports import TuningPoint
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.lessons import Lessons
 from mobe_converters.tuning.losses import LOSS_FUNCTIONS, kl
-from mobe_converters.tuning.network import Network, Tensors
+from mobe_converters.tuning.network import Network
 from mobe_runtime.errors import MobeError
 
 # The step size is this times the root of KL over the number of steps. The errors to undo go as the

@@ -1,4 +1,5 @@
-// Attention's inner loops, with a running softmax over blocks of keys. Part of common_loops.h.
+// Attention's inner loops, with a running softmax over blocks of keys, which starts from the sink's
+// score. Part of common_loops.h.
 #pragma once
 
 #include "instruction_set.h"
@@ -8,7 +9,6 @@ namespace mobe::cpu {
 namespace {
 
 constexpr int kKeys = 96;  // at a time, so that their scores and values stay in the first cache
-constexpr float kLowest = -2e38f;  // below any bias
 constexpr float kUnseen = -3e38f;
 
 int32_t first_key(const Head& head, int32_t position) {
@@ -51,10 +51,12 @@ void add_products(int64_t rows, const float* inputs, int64_t row_stride, int64_t
 }
 
 template <class Vector, int Rows>
-void attend_tile(const Head& head, const float* queries, const int32_t* positions, float* output) {
-  alignas(64) float scores[kKeys * kTile], peak[kTile], total[kTile] = {}, kept[kTile];
-  for (float& value : peak) value = kLowest;
-  std::memset(output, 0, head.size * kTile * sizeof(float));
+void attend_tile(const Head& head, const float* queries, const int32_t* positions,
+                 const float* sinks, float* output) {
+  alignas(64) float scores[kKeys * kTile], peak[kTile], total[kTile], kept[kTile];
+  std::memcpy(peak, sinks, sizeof peak);
+  for (float& value : total) value = 1;
+  std::memset(output, 0, head.value_size * kTile * sizeof(float));
   const int32_t end = positions[kTile - 1] + 1, window = head.window;
   for (int32_t first = first_key(head, positions[0]); first < end; first += kKeys) {
     const int count = end - first < kKeys ? end - first : kKeys;
@@ -83,23 +85,23 @@ void attend_tile(const Head& head, const float* queries, const int32_t* position
         total[lane] += score = softmax_term(score - peak[lane]);
       }
     }
-    for (int64_t i = 0; i < head.size; ++i) {
+    for (int64_t i = 0; i < head.value_size; ++i) {
 #pragma omp simd
       for (int lane = 0; lane < kTile; ++lane) output[i * kTile + lane] *= kept[lane];
     }
-    add_products<Vector, Rows>(head.size, head.values + first * head.size, 1, head.size, scores,
-                               count, output);
+    add_products<Vector, Rows>(head.value_size, head.values + first * head.size, 1, head.size,
+                               scores, count, output);
   }
-  for (int64_t i = 0; i < head.size; ++i) {
+  for (int64_t i = 0; i < head.value_size; ++i) {
 #pragma omp simd
     for (int lane = 0; lane < kTile; ++lane) output[i * kTile + lane] /= total[lane];
   }
 }
 
-void attend_one(const Head& head, const float* query, int32_t position, float* output) {
-  const int64_t size = head.size;
-  float scores[kKeys], peak = kLowest, total = 0;
-  std::memset(output, 0, size * sizeof(float));
+void attend_one(const Head& head, const float* query, int32_t position, float sink, float* output) {
+  const int64_t size = head.size, value_size = head.value_size;
+  float scores[kKeys], peak = sink, total = 1;
+  std::memset(output, 0, value_size * sizeof(float));
   for (int32_t first = first_key(head, position); first <= position; first += kKeys) {
     const int count = position - first < kKeys ? position - first + 1 : kKeys;
     const float *keys = head.keys + first * size, *values = head.values + first * size;
@@ -116,13 +118,13 @@ void attend_one(const Head& head, const float* query, int32_t position, float* o
     total *= kept;
 #pragma omp simd reduction(+ : total)
     for (int key = 0; key < count; ++key) total += scores[key] = softmax_term(scores[key] - peak);
-    for (int64_t i = 0; i < size; ++i) output[i] *= kept;
+    for (int64_t i = 0; i < value_size; ++i) output[i] *= kept;
     for (int key = 0; key < count; ++key) {
 #pragma omp simd
-      for (int64_t i = 0; i < size; ++i) output[i] += scores[key] * values[key * size + i];
+      for (int64_t i = 0; i < value_size; ++i) output[i] += scores[key] * values[key * size + i];
     }
   }
-  for (int64_t i = 0; i < size; ++i) output[i] /= total;
+  for (int64_t i = 0; i < value_size; ++i) output[i] /= total;
 }
 
 }  // namespace

@@ -180,9 +180,26 @@ void multiply_integers(const Panel& panel, const std::byte* const* rows, int cou
   }
 }
 
-void activate(float* gate, const float* up, int count) {
+void add_bias(float* values, const float* bias, int count) {
+  for (int i = 0; i < count; ++i, values += kTile) {
 #pragma omp simd
-  for (int i = 0; i < count * kTile; ++i) gate[i] *= up[i] / (1.0f + exponential(-gate[i]));
+    for (int lane = 0; lane < kTile; ++lane) values[lane] += bias[lane];
+  }
+}
+
+void activate(float* gate, const float* up, int count, const Clamping* clamping) {
+  if (!clamping) {
+#pragma omp simd
+    for (int i = 0; i < count * kTile; ++i) gate[i] *= up[i] / (1.0f + exponential(-gate[i]));
+    return;
+  }
+  const float slope = clamping->slope, limit = clamping->limit;
+#pragma omp simd
+  for (int i = 0; i < count * kTile; ++i) {
+    const float opening = gate[i] > limit ? limit : gate[i], capped = up[i] > limit ? limit : up[i];
+    const float passing = 1.0f + (capped < -limit ? -limit : capped);
+    gate[i] = opening * passing / (1.0f + exponential(-slope * opening));
+  }
 }
 
 void accumulate(const float* products, const int32_t* rows, const float* weights, int count,
@@ -222,6 +239,7 @@ constexpr InstructionSet instruction_set() {
           {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp16>>},
           {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Bf16>>},
           {sizeof(QuantisedBlock), quantise_blocks<Vector>, multiply_integers<Integers>},
+          add_bias,
           activate,
           accumulate,
           mix,

@@ -54,9 +54,10 @@ Panel last_panel(const Projection& projection, const Input& input, int64_t exper
 
 class Chunk {
  public:
-  Chunk(const ExpertsOperands& operands, int64_t first, int64_t tokens, const Settings& settings,
-        const Threads& threads)
+  Chunk(const ExpertsOperands& operands, const Clamping* clamping, int64_t first, int64_t tokens,
+        const Settings& settings, const Threads& threads)
       : operands_(operands),
+        clamping_(clamping),
         settings_(settings),
         threads_(threads),
         arithmetic_(arithmetic_for(operands.gate.own, settings)),
@@ -195,7 +196,12 @@ class Chunk {
         };
         finish(gate, gate_panel, gates.data);
         finish(up, up_panel, ups.data);
-        settings_.instructions->activate(gates.data, ups.data, count);
+        if (operands_.biases) {
+          const float* bias = operands_.biases + (2 * expert * blocks + block) * kTile;
+          settings_.instructions->add_bias(gates.data, bias, count);
+          settings_.instructions->add_bias(ups.data, bias + blocks * kTile, count);
+        }
+        settings_.instructions->activate(gates.data, ups.data, count, clamping_);
         result.store(gates.data, first, count, block);
       });
     });
@@ -257,6 +263,7 @@ class Chunk {
   }
 
   const ExpertsOperands& operands_;
+  const Clamping* clamping_;
   const Settings& settings_;
   const Threads& threads_;
   const Arithmetic& arithmetic_;
@@ -268,11 +275,12 @@ class Chunk {
 
 }  // namespace
 
-void experts(const ExpertsOperands& operands, float* output, const Settings& settings,
-             const Threads& threads) {
+void experts(const ExpertsOperands& operands, const Clamping* clamping, float* output,
+             const Settings& settings, const Threads& threads) {
   for (int64_t first = 0; first < operands.tokens; first += kChunk) {
     const int64_t tokens = std::min<int64_t>(kChunk, operands.tokens - first);
-    Chunk(operands, first, tokens, settings, threads).run(output + first * operands.hidden);
+    Chunk(operands, clamping, first, tokens, settings, threads)
+        .run(output + first * operands.hidden);
   }
 }
 

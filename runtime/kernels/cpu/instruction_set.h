@@ -37,18 +37,22 @@ struct Arithmetic {
   void (*multiply)(const Panel& panel, const std::byte* const* rows, int count, float* products);
 };
 
+constexpr float kNoSink = -2e38f;  // below any bias
+
 // One row's cache for one key head.
 struct Head {
   const float *keys, *values;  // [positions, size]
   const float* bias;           // [positions]
-  int64_t size;
-  int32_t window;  // how many keys a query sees, its own included
+  int64_t size, value_size;    // a value is the start of its row
+  int32_t window;              // how many keys a query sees, its own included
 };
 
 struct InstructionSet {
   Arithmetic fp32, fp16, bf16, integers;
-  // gate = silu(gate) · up, over `count` runs of 32.
-  void (*activate)(float* gate, const float* up, int count);
+  // Adds the same 32 values to each of `count` runs.
+  void (*add_bias)(float* values, const float* bias, int count);
+  // gate = silu(gate) · up, or the clamped activation, over `count` runs of 32.
+  void (*activate)(float* gate, const float* up, int count, const Clamping* clamping);
   // sums[rows[i]] += weights[i] · products[i], 32 values each.
   void (*accumulate)(const float* products, const int32_t* rows, const float* weights, int count,
                      float* sums);
@@ -57,8 +61,9 @@ struct InstructionSet {
               float* mixed);
   // For 32 scaled queries, [size, 32], at rising positions. The output has their layout.
   void (*attend_tile)(const Head& head, const float* queries, const int32_t* positions,
-                      float* output);
-  void (*attend_one)(const Head& head, const float* query, int32_t position, float* output);
+                      const float* sinks, float* output);
+  void (*attend_one)(const Head& head, const float* query, int32_t position, float sink,
+                     float* output);
 };
 
 extern const InstructionSet kPortable, kAvx2, kAvx512;

@@ -35,9 +35,11 @@ class Threads {
 
 void linear(const LinearOperands& operands, float* output, const Settings& settings,
             const Threads& threads);
-void experts(const ExpertsOperands& operands, float* output, const Settings& settings,
-             const Threads& threads);
-// `keys` and `values` are the present cache, and may be the past's own buffers.
+// With no `clamping`, the activation is SiLU.
+void experts(const ExpertsOperands& operands, const Clamping* clamping, float* output,
+             const Settings& settings, const Threads& threads);
+// `keys` and `values` are the present cache, and may be the past's own buffers. In latent attention
+// they are one.
 void attention(const AttentionOperands& operands, float scale, float* output, float* keys,
                float* values, const Settings& settings, const Threads& threads);
 

@@ -94,12 +94,12 @@ void in_batches(int64_t begin, int64_t end, Body body) {
   }
 }
 
-// Copies one panel's results into rows of `size` floats.
+// Copies one panel's results into rows of `size` floats, which are every `step`th of the output.
 inline void write_columns(const float* values, int64_t rows, int64_t panel, int64_t size,
-                          float* output) {
+                          float* output, int64_t step = 1) {
   const int64_t columns = std::min<int64_t>(kTile, size - panel * kTile);
   for (int64_t row = 0; row < rows; ++row) {
-    std::copy_n(values + row * kTile, columns, output + row * size + panel * kTile);
+    std::copy_n(values + row * kTile, columns, output + row * step * size + panel * kTile);
   }
 }
 
