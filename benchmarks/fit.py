@@ -56,7 +56,7 @@ def theirs(script: Path, gates: torch.Tensor) -> torch.Tensor:
 
 
 def ours(layer: ExpertLayer, shape: FactorShape, steps: int) -> torch.Tensor:
-    generator, dtype = torch.Generator().manual_seed(0), layer.matrices["gate"].dtype
+    generator, dtype = torch.Generator().manual_seed(0), layer.matrices["gate"][0].dtype
     problem = layer.problem("gate")
     (bases,) = fit_bases(Joint.of(problem), shape, steps, generator, dtype)
     return problem.complete(bases).factors.rebuild()
@@ -68,7 +68,7 @@ def ours(layer: ExpertLayer, shape: FactorShape, steps: int) -> torch.Tensor:
 @click.option("--layer", default=12)
 def main(script: Path, original: str, layer: int) -> None:
     source = open_source(original)
-    gates, geometry = source.dense_experts(layer, "gate"), source.geometry
+    gates, geometry = source.dense_experts(layer, "gate")[:], source.geometry
 
     def error(fitted: torch.Tensor) -> float:
         return float((fitted - gates).square().sum() / gates.float().square().sum())

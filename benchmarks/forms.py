@@ -18,6 +18,7 @@ from mobe_converters.factoring.problem import Problem
 from mobe_converters.options import CompressOptions
 from mobe_converters.planning.reduction import Budget
 from mobe_converters.progress import SILENT
+from mobe_converters.team import Team
 
 BASES, UNSEEN_TOKENS = 4, 16_384
 
@@ -32,7 +33,7 @@ def fit(problems: Sequence[Problem], shape: FactorShape, steps: int) -> list[Fac
 
 def unseen_kl(layer: ExpertLayer, projection: str, factors: Factors) -> float:
     assert layer.trace is not None
-    rebuilt, whole = factors.rebuild(), layer.matrices[projection]
+    rebuilt, whole = factors.rebuild(), layer.matrices[projection][:]
     error = rebuilt if layer.geometry.pool_along_hidden else rebuilt.mT
     error -= whole.mT if projection == "down" else whole
     unseen = layer.trace.part(slice(-UNSEEN_TOKENS, None))
@@ -55,7 +56,7 @@ def shapes(budget: Budget) -> Mapping[str, FactorShape]:
 @torch.no_grad()
 def main(original: str, work_dir: Path, numbers: Sequence[int], projection: str) -> None:
     source = open_source(original)
-    calibration = Calibration(source, CompressOptions(), torch.device("cpu"), needed=True)
+    calibration = Calibration(source, CompressOptions(), Team(torch.device("cpu")), needed=True)
     work_dir.mkdir(exist_ok=True)
     layers = [*map(calibration.gather(work_dir, SILENT).experts, numbers)]
     problems = [layer.on_tokens(slice(-UNSEEN_TOKENS)).problem(projection) for layer in layers]

@@ -8,6 +8,7 @@ from mobe_converters.progress import Progress
 from mobe_converters.reports import (
     Agreement,
     Analysis,
+    Estimate,
     Evaluation,
     LayerProfile,
     Prediction,
@@ -22,11 +23,12 @@ from mobe_runtime import MobeError, load
 if TYPE_CHECKING:
     from mobe_export.analysis import analyze
     from mobe_export.evaluation import eval
-    from mobe_export.pipeline import compress, convert, expand, export, finetune
+    from mobe_export.pipeline import compress, convert, estimate, expand, export, finetune
 
 __all__ = [
     "Agreement",
     "Analysis",
+    "Estimate",
     "Evaluation",
     "LayerProfile",
     "MobeError",
@@ -40,6 +42,7 @@ __all__ = [
     "analyze",
     "compress",
     "convert",
+    "estimate",
     "eval",
     "expand",
     "export",

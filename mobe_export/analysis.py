@@ -19,6 +19,7 @@ from mobe_converters.planning.planner import Planner
 from mobe_converters.planning.prices import fit_loss
 from mobe_converters.progress import SILENT, Progress
 from mobe_converters.reports import Analysis
+from mobe_converters.team import Team
 from mobe_converters.work import WorkFolder
 from mobe_export.outputs import StrPath, page_output
 from mobe_export.page import write_page
@@ -39,7 +40,7 @@ def analyze(
 
     `options` are those of that conversion: `effort`, `calibration` and `seed`.
     """
-    settings, torch_device = CompressOptions(None, **options), choose_device(device)
+    settings, team = CompressOptions(None, **options), Team(choose_device(device))
     if settings.calibration == NO_CALIBRATION:
         raise MobeError("analyze needs text to predict KL, so --calibration cannot be none.")
     page = page_output(report, force) if report else None
@@ -47,11 +48,11 @@ def analyze(
     if isinstance(original, FactoredCheckpoint):
         raise MobeError(f"--in {source} is compressed already. Analyze its original.")
     rank = Planner(original).rank
-    calibration = Calibration(original, replace(settings, effort="fast"), torch_device, needed=True)
+    calibration = Calibration(original, replace(settings, effort="fast"), team, needed=True)
     fingerprint = calibration.fingerprint("analyze")
     work = WorkFolder(Path.cwd() / f"analyze-{fingerprint}", work_dir, fingerprint)
     require_space([work.needs(calibration.disk_bytes)])
-    with work.open(), ExitStack() as outputs, torch.no_grad(), deterministic():
+    with work.open(team), ExitStack() as outputs, torch.no_grad(), deterministic():
         staging = outputs.enter_context(staged([page])) if page else None
         found = survey(calibration.gather(work.path, progress), rank, progress)
         effort, tokens = EFFORTS[settings.effort], calibration.tokens

@@ -26,7 +26,7 @@ from mobe_converters.options import (
     CompressOptions,
     TuningOptions,
 )
-from mobe_export.terminal import TerminalProgress, describe
+from mobe_export.terminal import Result, TerminalProgress, describe
 from mobe_runtime.errors import MobeError
 from mobe_runtime.model import GenerationOptions
 
@@ -152,6 +152,11 @@ _top_k = click.option(
 _device = click.option(
     "--device", metavar="DEVICE", show_default="a GPU if there is one", help="cpu, cuda or cuda:N."
 )
+_single_pass = click.option(
+    "--single-pass",
+    is_flag=True,
+    help="For a small disk: drop each downloaded shard once used. The result is less exact.",
+)
 _page = click.option("--report", metavar="FILE.html", help="Also write a page with plots.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 _reporting = _together(
@@ -159,14 +164,23 @@ _reporting = _together(
 )
 
 
-def _run(
-    function: Callable[..., mobe_export.Report | mobe_export.Evaluation | mobe_export.Analysis],
-    as_json: bool,
-    **arguments: Any,
-) -> None:
+def _print(report: Result, as_json: bool) -> None:
+    click.echo(json.dumps(asdict(report), indent=2) if as_json else describe(report))
+
+
+def _run(function: Callable[..., Result], as_json: bool, **arguments: Any) -> None:
     with TerminalProgress() as progress:
         report = function(progress=progress, **arguments)
-    click.echo(json.dumps(asdict(report), indent=2) if as_json else describe(report))
+    _print(report, as_json)
+
+
+def _run_together(function: Callable[..., Result], as_json: bool, **arguments: Any) -> None:
+    """Under torchrun, with the other ranks. The first speaks for all."""
+    distributed = "TORCHELASTIC_RUN_ID" in os.environ
+    if distributed and os.environ["RANK"] != "0":
+        function(distributed=True, **arguments)
+    else:
+        _run(function, as_json, distributed=distributed, **arguments)
 
 
 @main.command()
@@ -182,11 +196,18 @@ def _run(
 @_calibrating
 @click.option("--keep-checkpoint", metavar="DIR", help="Also write the MoBE checkpoint here.")
 @_page
+@_single_pass
+@click.option(
+    "--dry-run", is_flag=True, help="Print the download, disk, memory and time, and stop."
+)
 @_device
 @_reporting
-def convert(**arguments: Any) -> None:
+def convert(dry_run: bool, as_json: bool, force: bool, **arguments: Any) -> None:
     """Compress a model and export it to ONNX. If it is killed, run it again to resume."""
-    _run(mobe_export.convert, **arguments)
+    if dry_run:
+        _print(mobe_export.estimate(**arguments), as_json)
+    else:
+        _run_together(mobe_export.convert, as_json, force=force, **arguments)
 
 
 @main.command()
@@ -206,11 +227,12 @@ def analyze(**arguments: Any) -> None:
 @_factoring
 @_top_k
 @_calibrating
+@_single_pass
 @_device
 @_reporting
 def compress(**arguments: Any) -> None:
     """Factor a model's experts into a MoBE checkpoint."""
-    _run(mobe_export.compress, **arguments)
+    _run_together(mobe_export.compress, **arguments)
 
 
 @main.command()
@@ -245,7 +267,7 @@ def compress(**arguments: Any) -> None:
 @_reporting
 def finetune(**arguments: Any) -> None:
     """Distil a MoBE checkpoint from its original. If it is killed, run it again to resume."""
-    _run(mobe_export.finetune, **arguments)
+    _run_together(mobe_export.finetune, **arguments)
 
 
 @main.command()
@@ -256,7 +278,7 @@ def finetune(**arguments: Any) -> None:
 @_reporting
 def export(**arguments: Any) -> None:
     """Export a MoBE or a plain checkpoint to ONNX. int4 and --max-size calibrate first."""
-    _run(mobe_export.export, **arguments)
+    _run_together(mobe_export.export, **arguments)
 
 
 @main.command()

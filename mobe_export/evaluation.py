@@ -12,7 +12,7 @@ from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.metadata import read_metadata, same_tokens
 from mobe_converters.checkpoints.sources import open_source
 from mobe_converters.devices import choose_device
-from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun, Run, TappedModel
+from mobe_converters.evaluation.runs import CheckpointRun, Run, TappedModel
 from mobe_converters.evaluation.scores import agreement, routing_shifts
 from mobe_converters.options import EVALUATION_TOKENS
 from mobe_converters.progress import SILENT, Progress
@@ -56,7 +56,7 @@ def eval(
     if tasks:
         scores = _task_scores(names, limit, model, original, metadata, torch_device, progress)
     run: Run = (
-        OnnxRun(model.decoder, windows, model.taps)
+        model.run(windows)
         if isinstance(model, TappedModel)
         else CheckpointRun(model, windows, torch_device, "Running the model", progress)
     )

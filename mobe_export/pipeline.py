@@ -1,44 +1,37 @@
 """The commands as functions. Each checks all it can first, and publishes its output last."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from mobe_converters.calibration.windows import held_out_windows
-from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.expand import plain_bytes, write_plain
-from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.mobe import FactoredCheckpoint
-from mobe_converters.checkpoints.sources import open_folder, open_source
-from mobe_converters.conversion import Conversion, Converted
-from mobe_converters.devices import choose_device, float_dtype
-from mobe_converters.evaluation.runs import CheckpointRun, OnnxRun
-from mobe_converters.evaluation.scores import agreement, require_parity
+from mobe_converters.checkpoints.sources import open_folder, open_outline, open_source
+from mobe_converters.conversion import Conversion
+from mobe_converters.devices import float_dtype
 from mobe_converters.files import copy_folder, folder_bytes, require_space, staged
 from mobe_converters.finetune import Finetuning, require_same_tokens, tuned_bytes
-from mobe_converters.onnx_export.decoder import require_exportable, write_decoder
-from mobe_converters.onnx_export.packing import Packer
+from mobe_converters.fitter import open_donor
+from mobe_converters.job import Job
+from mobe_converters.needs import Needs, Places
+from mobe_converters.onnx_export.decoder import require_exportable
 from mobe_converters.options import (
     DTYPES,
-    MIXED_PRECISION,
     CompressOptions,
     Storage,
     TuningOptions,
     require_choice,
 )
 from mobe_converters.progress import SILENT, Progress
-from mobe_converters.reports import Agreement, Report
+from mobe_converters.reports import Estimate, Report
+from mobe_converters.team import Team
 from mobe_converters.work import WorkFolder
+from mobe_export.exporter import Exporter, size_report
 from mobe_export.outputs import StrPath, folder_output, onnx_outputs, page_output, require_apart
-from mobe_runtime.decoder import Decoder
 from mobe_runtime.errors import MobeError
-
-# Of every window: rounding can upset a first token's attention sink, and its whole window with it.
-_PARITY_LENGTH = 48
-_QUALITY_TOKENS = 4096
 
 
 def convert(
@@ -50,8 +43,10 @@ def convert(
     max_size: str | int | None = None,
     keep_checkpoint: StrPath | None = None,
     report: StrPath | None = None,
+    single_pass: bool = False,
     work_dir: StrPath | None = None,
     device: str | None = None,
+    distributed: bool = False,
     force: bool = False,
     progress: Progress = SILENT,
     **options: Any,
@@ -61,47 +56,110 @@ def convert(
     `reduction` and `precision` default to 0.25 and int4, or to the best that `max_size` allows.
     `options` are the other fields of `CompressOptions`. The thorough effort also fine-tunes.
     """
-    storage, torch_device = Storage.of(precision, max_size), choose_device(device)
-    settings = CompressOptions(reduction, **options)
-    if max_size is None:
-        settings = settings.with_default_reduction()
+    storage, settings = _conversion_options(reduction, precision, max_size, options)
+    team = Team.join(device, distributed)
     outputs = onnx_outputs(out, force)
     kept = folder_output(keep_checkpoint, "--keep-checkpoint", force) if keep_checkpoint else None
     page = page_output(report, force) if report else None
     original = open_source(source)
-    exporter = _Exporter(original, storage, torch_device, progress)
-    conversion = Conversion(
-        original, settings, storage, torch_device, bool(kept), analyses=bool(page), may_tune=True
-    )
+    exporter = Exporter(original, storage, team.device, progress)
+    wishes = _wishes(keep_checkpoint, report, single_pass)
+    conversion = Conversion(original, settings, storage, team, **wishes)
     work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
-    needs = [(outputs[0], conversion.output_bytes), work.needs(conversion.work_bytes)]
     if kept:
         others = [original.folder, out, page, work_dir, settings.calibration, settings.bases_from]
         require_apart(kept, "--keep-checkpoint", others)
-        needs.append((kept, conversion.checkpoint_bytes))
-    require_space(needs)
-    with work.open(), staged(outputs) as staging, ExitStack() as keeping:
+    if not team.leads:
+        return _assist(conversion.run, work, team, progress)
+    _announce(conversion, work, progress, model=outputs[0], checkpoint=kept)
+    with work.open(team), staged(outputs) as staging, ExitStack() as keeping:
         page_staging = keeping.enter_context(staged([page])) if page else None
         converted = conversion.run(work.path, progress, advise=True)
         if kept and converted.folder:
             copy = keeping.enter_context(staged([kept])) / kept.name
             copy_folder(converted.folder, copy, link=True)
-        result = exporter.write(converted, staging / outputs[0].name, compare=True)
+        result = exporter.write(converted, staging / outputs[0].name, compare=not single_pass)
         if page and page_staging and converted.analysis:
             from mobe_export.page import write_page  # matplotlib is slow to import
 
             write_page(
                 page_staging / page.name, original, converted.analysis, result, converted.plan
             )
-    return replace(result, output=str(outputs[0]))
+    return team.from_leader(replace(result, output=str(outputs[0])))
+
+
+def estimate(
+    source: StrPath,
+    out: StrPath,
+    *,
+    reduction: float | None = None,
+    precision: str | None = None,
+    max_size: str | int | None = None,
+    keep_checkpoint: StrPath | None = None,
+    report: StrPath | None = None,
+    single_pass: bool = False,
+    work_dir: StrPath | None = None,
+    device: str | None = None,
+    **options: Any,
+) -> Estimate:
+    """What `convert` would need, from the model's config and shard index. It reads no weights."""
+    storage, settings = _conversion_options(reduction, precision, max_size, options)
+    outline, model = open_outline(source), onnx_outputs(out, force=True)[0]
+    require_exportable(outline)
+    donor = open_donor(settings.bases_from, outline).factor_shapes if settings.bases_from else None
+    job = Job(outline, settings, storage, donor, **_wishes(keep_checkpoint, report, single_pass))
+    kept = Path(keep_checkpoint).expanduser() if keep_checkpoint else None
+    places = Places(WorkFolder(model, work_dir, "").path.parent, model, kept)
+    return Needs(job, outline, job.tokens, Team.join(device, False)).estimate(places)
+
+
+def _conversion_options(
+    reduction: float | None, precision: str | None, max_size: str | int | None, rest: dict[str, Any]
+) -> tuple[Storage, CompressOptions]:
+    storage, settings = Storage.of(precision, max_size), CompressOptions(reduction, **rest)
+    return storage, settings.with_default_reduction() if max_size is None else settings
+
+
+def _wishes(kept: StrPath | None, report: StrPath | None, single_pass: bool) -> dict[str, bool]:
+    return {
+        "keeps_checkpoint": bool(kept),
+        "analyses": bool(report),
+        "may_tune": True,
+        "single_pass": single_pass,
+    }
+
+
+def _announce(
+    conversion: Conversion,
+    work: WorkFolder,
+    progress: Progress,
+    model: Path | None = None,
+    checkpoint: Path | None = None,
+) -> None:
+    """Says what the conversion needs, and refuses it if the machine lacks that."""
+    needs = conversion.needs.estimate(Places(work.path, model, checkpoint, folder_bytes(work.path)))
+    for name, value in needs.describe().items():
+        progress.note(f"{name:<11} {value}")
+    if needs.shortfalls:
+        raise MobeError(" ".join(needs.shortfalls))
+
+
+def _assist(
+    run: Callable[[Path, Progress], object], work: WorkFolder, team: Team, progress: Progress
+) -> Report:
+    """For a rank that does not lead: its share of the work, and then the leader's report."""
+    run(team.meet(work.path), progress)
+    return team.from_leader()
 
 
 def compress(
     source: StrPath,
     out: StrPath,
     *,
+    single_pass: bool = False,
     work_dir: StrPath | None = None,
     device: str | None = None,
+    distributed: bool = False,
     force: bool = False,
     progress: Progress = SILENT,
     **options: Any,
@@ -111,21 +169,25 @@ def compress(
     `options` are the fields of `CompressOptions`.
     """
     settings = CompressOptions(**options).with_default_reduction()
-    torch_device = choose_device(device)
+    team = Team.join(device, distributed)
     folder = folder_output(out, "--out", force)
     original = open_source(source)
     others = [original.folder, work_dir, settings.calibration, settings.bases_from]
     require_apart(folder, "--out", others)
     conversion = Conversion(
-        original, settings, Storage("fp32"), torch_device, keeps_checkpoint=True
+        original, settings, Storage("fp32"), team, keeps_checkpoint=True, single_pass=single_pass
     )
     work = WorkFolder(folder, work_dir, conversion.fingerprint)
-    require_space([(folder, conversion.checkpoint_bytes), work.needs(conversion.work_bytes)])
-    with work.open(), staged([folder]) as staging:
+    if not team.leads:
+        return _assist(conversion.run, work, team, progress)
+    _announce(conversion, work, progress, checkpoint=folder)
+    with work.open(team), staged([folder]) as staging:
         made = conversion.run(work.path, progress).checkpoint.folder
         copy_folder(made, staging / folder.name, link=True)
     checkpoint = open_folder(folder)
-    return _report(original, checkpoint.parameters, folder, checkpoint.weight_bytes)
+    return team.from_leader(
+        size_report(original, checkpoint.parameters, folder, checkpoint.weight_bytes)
+    )
 
 
 def finetune(
@@ -135,6 +197,7 @@ def finetune(
     teacher: StrPath,
     work_dir: StrPath | None = None,
     device: str | None = None,
+    distributed: bool = False,
     force: bool = False,
     progress: Progress = SILENT,
     **options: Any,
@@ -143,22 +206,24 @@ def finetune(
 
     `options` are the fields of `TuningOptions`.
     """
-    settings, torch_device = TuningOptions(**options), choose_device(device)
+    settings, team = TuningOptions(**options), Team.join(device, distributed)
     folder = folder_output(out, "--out", force)
     student, original = open_source(source), open_source(teacher, "--teacher")
     if not isinstance(student, FactoredCheckpoint):
         raise MobeError(f"--in {source} is a plain checkpoint. `compress` it first.")
     require_apart(folder, "--out", [student.folder, original.folder, work_dir, settings.data])
     require_same_tokens(student, original)
-    finetuning = Finetuning(original, settings, torch_device)
+    finetuning = Finetuning(original, settings, team)
     work = WorkFolder(folder, work_dir, finetuning.fingerprint(student))
+    if not team.leads:
+        return _assist(partial(finetuning.run, student), work, team, progress)
     size = tuned_bytes(student)
     require_space([(folder, size), work.needs(finetuning.disk_bytes + size)])
-    with work.open(), staged([folder]) as staging:
+    with work.open(team), staged([folder]) as staging:
         tuned, tuning = finetuning.run(student, work.path, progress)
         copy_folder(tuned.folder, staging / folder.name, link=tuned is not student)
-    report = _report(student, tuned.parameters, folder, open_folder(folder).weight_bytes)
-    return replace(report, tuning=tuning)
+    report = size_report(student, tuned.parameters, folder, open_folder(folder).weight_bytes)
+    return team.from_leader(replace(report, tuning=tuning))
 
 
 def export(
@@ -169,6 +234,7 @@ def export(
     max_size: str | int | None = None,
     work_dir: StrPath | None = None,
     device: str | None = None,
+    distributed: bool = False,
     force: bool = False,
     progress: Progress = SILENT,
     **options: Any,
@@ -178,19 +244,21 @@ def export(
     int4, the default, and `max_size` calibrate. `options` are `effort`, `calibration`, `seed` and
     `top_k`.
     """
-    storage, torch_device = Storage.of(precision, max_size), choose_device(device)
+    storage, team = Storage.of(precision, max_size), Team.join(device, distributed)
     settings = CompressOptions(0, **options)
     outputs = onnx_outputs(out, force)
     checkpoint = open_source(source)
-    exporter = _Exporter(checkpoint, storage, torch_device, progress)
-    conversion = Conversion(checkpoint, settings, storage, torch_device)
+    exporter = Exporter(checkpoint, storage, team.device, progress)
+    conversion = Conversion(checkpoint, settings, storage, team)
     work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
-    require_space([(outputs[0], conversion.output_bytes), work.needs(conversion.work_bytes)])
-    with work.open(), staged(outputs) as staging:
+    if not team.leads:
+        return _assist(conversion.run, work, team, progress)
+    _announce(conversion, work, progress, model=outputs[0])
+    with work.open(team), staged(outputs) as staging:
         converted = conversion.run(work.path, progress)
         loses = storage.is_narrow or settings.top_k is not None
         report = exporter.write(converted, staging / outputs[0].name, compare=loses)
-    return replace(report, output=str(outputs[0]))
+    return team.from_leader(replace(report, output=str(outputs[0])))
 
 
 def expand(
@@ -214,50 +282,4 @@ def expand(
     with staged([folder]) as staging:
         write_plain(checkpoint, staging / folder.name, torch_dtype, progress)
     plain = open_folder(folder)
-    return _report(checkpoint, plain.parameters, folder, plain.weight_bytes)
-
-
-def _report(source: Checkpoint, parameters: int, output: Path, size: int) -> Report:
-    return Report(
-        output=str(output),
-        source_bytes=source.weight_bytes,
-        output_bytes=size,
-        original_parameters=source.original_parameters,
-        parameters=parameters,
-        reduction=1 - parameters / source.original_parameters,
-        left_out=source.left_out,
-    )
-
-
-class _Exporter:
-    """Making one refuses a model that could not be exported, before hours go into fitting it."""
-
-    def __init__(
-        self, source: Checkpoint, storage: Storage, device: torch.device, progress: Progress
-    ) -> None:
-        require_exportable(source)
-        self._source, self._precision = source, storage.precision or MIXED_PRECISION
-        self._device, self._progress = device, progress
-        self._metadata = read_metadata(source)
-        self._windows = held_out_windows(self._metadata, source.config.vocab_size, _QUALITY_TOKENS)
-
-    def write(self, converted: Converted, path: Path, compare: bool) -> Report:
-        """Checks the file against the weights that it holds; with `compare`, against the source."""
-        checkpoint = converted.checkpoint
-        packer = Packer(checkpoint, self._precision)
-        write_decoder(checkpoint, path, packer, self._metadata, self._progress)
-        decoder = Decoder(path)
-        parity = self._compare(decoder, checkpoint, self._windows[:, :_PARITY_LENGTH], "Checking")
-        require_parity(parity, self._precision)
-        quality = None
-        if compare:
-            quality = self._compare(decoder, self._source, self._windows, "Measuring")
-        report = _report(self._source, converted.plan.parameters, path, folder_bytes(path.parent))
-        measured = replace(report, parity=parity, quality=quality, tuning=converted.tuning)
-        return replace(measured, precision=self._precision)
-
-    def _compare(
-        self, decoder: Decoder, checkpoint: Checkpoint, windows: torch.Tensor, stage: str
-    ) -> Agreement:
-        reference = CheckpointRun(checkpoint, windows, self._device, stage, self._progress)
-        return agreement(OnnxRun(decoder, windows), reference, windows, SILENT)
+    return size_report(checkpoint, plain.parameters, folder, plain.weight_bytes)

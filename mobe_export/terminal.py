@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Analysis, Evaluation, Report
+from mobe_converters.reports import Analysis, Estimate, Evaluation, Report
 from mobe_export.tables import Table, layer_table, prediction_table
 
 _LOG_SECONDS = 30
@@ -70,7 +70,12 @@ class TerminalProgress(Progress):
         self._console.print(message)
 
 
-def describe(report: Report | Evaluation | Analysis) -> str:
+Result = Report | Estimate | Evaluation | Analysis
+
+
+def describe(report: Result) -> str:
+    if isinstance(report, Estimate):
+        return "\n".join([_aligned(report.describe()), *report.shortfalls])
     if isinstance(report, Analysis):
         return _describe_analysis(report)
     if isinstance(report, Evaluation):

@@ -16,6 +16,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         route = _ROUTE.fullmatch(unquote(urlsplit(self.path).path))
+        if route and route[2] in self.server.gated:
+            return self._send(403, b"", {"X-Error-Code": "GatedRepo"})
         if not route or route[2] not in self.server.repositories:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
         _, repository, action, name = route.groups()
@@ -35,6 +37,10 @@ class _Handler(BaseHTTPRequestHandler):
         data, headers = files[name], {"ETag": hashlib.sha1(files[name]).hexdigest()}
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self._send(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
+        if self.command == "GET":
+            if name in self.server.lost:
+                return self._send(410, b"", {})
+            self.server.downloads.append(name)
         return self._send(200, data, headers)
 
     do_HEAD = do_POST = do_GET
@@ -58,9 +64,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(repositories):
-    """`repositories` maps hub ids to folders of files."""
+    """`repositories` maps hub ids to folders. `downloads` lists the files that were sent whole."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.fetched = repositories, set()
+        server.downloads, server.gated, server.lost = [], set(), set()
         Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -1,14 +1,13 @@
-"""Fits the planned factors, and writes them as a MoBE checkpoint."""
+"""Fits the planned factors."""
 
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
-from pathlib import Path
+from typing import Any
 
 from mobe_converters.calibration.statistics import Calibration
-from mobe_converters.checkpoints.mobe import MobeWriter
 from mobe_converters.checkpoints.names import matrix_name
 from mobe_converters.checkpoints.sources import public_name, source_record
-from mobe_converters.factoring.factors import FactorShape
+from mobe_converters.factoring.factors import Factors, FactorShape
 from mobe_converters.factoring.joint import Joint
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.factoring.problem import Fit, Problem
@@ -25,11 +24,9 @@ class Compression:
         fitter: Fitter,
         sharing: Sharing,
         shapes: Mapping[str, FactorShape],
-        folder: Path,
     ) -> None:
         self._calibration, self._fitter, self._sharing = calibration, fitter, sharing
-        self._shapes, self.folder = shapes, folder
-        self.writer = MobeWriter(calibration.source, folder, shapes)
+        self._shapes = shapes
 
     def _factored(self, layer: int) -> dict[str, str]:
         """Matrices' names, by projection."""
@@ -46,9 +43,9 @@ class Compression:
         fitted = self._fitter.fit([name], Joint.of(problem), self._shapes[name], progress)
         return problem.complete(fitted.bases[0])
 
-    def write_layer(
+    def fit_layer(
         self, layer: int, experts: Callable[[], ExpertLayer], progress: Progress
-    ) -> None:
+    ) -> dict[str, Factors]:
         fits = {
             projection: self._fit(name, experts().problem(projection), progress)
             for projection, name in self._factored(layer).items()
@@ -58,19 +55,19 @@ class Compression:
             errors |= {name: f"{fit.relative_error:.2%}" for name, fit in fits.items()}
             listed = "  ".join(f"{name} {error:>6}" for name, error in errors.items())
             progress.note(f"Layer {layer:>2} error:  {listed}")
-        self.writer.write_layer(layer, {name: fit.factors for name, fit in fits.items()})
+        return {name: fit.factors for name, fit in fits.items()}
 
-    def finish(self) -> None:
+    def record(self) -> dict[str, Any]:
+        """For the checkpoint."""
         calibration, options = self._calibration, self._calibration.options
         paths = {
             "calibration": public_name(options.calibration) or "built-in",
             "bases_from": public_name(options.bases_from),
         }
         given = {key: value for key, value in (vars(options) | paths).items() if value is not None}
-        record = {
+        return {
             "source": source_record(calibration.source.folder),
             "options": given,
             "calibration_tokens": calibration.tokens,
             "mobe_export": version("mobe-export"),
         }
-        self.writer.finish(record)

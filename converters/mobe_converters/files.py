@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from mobe_converters.options import size_words
 from mobe_runtime.errors import MobeError
 
 
@@ -40,7 +42,12 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _atomically(path: Path) -> Iterator[Path]:
-    with writing(path), scratch_folder(path.with_name(".partial")) as folder:
+    with (
+        writing(path),
+        scratch_folder(
+            path.with_name(f".{path.name}.partial-{os.environ.get('RANK', 0)}")
+        ) as folder,
+    ):
         partial = folder / path.name
         partial.touch()
         mode = partial.stat().st_mode
@@ -125,16 +132,24 @@ def folder_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-def require_space(needs: Sequence[tuple[Path, int]]) -> None:
-    """Refuses at once if the disks cannot hold so many more bytes at each of these paths."""
-    by_disk: dict[int, int] = {}
+def space_shortfall(needs: Sequence[tuple[Path, int]]) -> str | None:
+    """Says so, if the disks cannot hold so many more bytes at each of these paths."""
+    by_disk: dict[int, list[tuple[Path, int]]] = defaultdict(list)
+    free = {}
     for path, size in needs:
         existing = next(folder for folder in path.absolute().parents if folder.exists())
         disk = existing.stat().st_dev
-        by_disk[disk] = by_disk.get(disk, 0) + size
-        free = shutil.disk_usage(existing).free
-        if by_disk[disk] > free:
-            raise MobeError(
-                f"Not enough disk space for {path}: {by_disk[disk] / 1e6:,.0f} MB are needed "
-                f"and {free / 1e6:,.0f} MB are free."
+        by_disk[disk].append((path, size))
+        free[disk] = shutil.disk_usage(existing).free
+    for disk, places in by_disk.items():
+        if (total := sum(size for _, size in places)) > free[disk]:
+            return (
+                f"Not enough disk space for {' and '.join(str(path) for path, _ in places)}: "
+                f"{size_words(total)} are needed and {size_words(free[disk])} are free."
             )
+    return None
+
+
+def require_space(needs: Sequence[tuple[Path, int]]) -> None:
+    if shortfall := space_shortfall(needs):
+        raise MobeError(shortfall)

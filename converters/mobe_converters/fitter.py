@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from mobe_converters.calibration.statistics import Calibration
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.mobe import FactoredCheckpoint
 from mobe_converters.checkpoints.names import matrix_place
 from mobe_converters.checkpoints.sources import open_source
@@ -20,7 +20,7 @@ from mobe_runtime.errors import MobeError
 _REFIT_STEPS = 0.25  # of the effort's
 
 
-def open_donor(name: str, source: Checkpoint) -> FactoredCheckpoint:
+def open_donor(name: str, source: Architecture) -> FactoredCheckpoint:
     donor = open_source(name, "--bases-from")
     if not isinstance(donor, FactoredCheckpoint) or not donor.factor_shapes:
         raise MobeError(f"--bases-from {name} has no bases. `compress` makes checkpoints that do.")

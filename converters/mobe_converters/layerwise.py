@@ -9,7 +9,7 @@ from torch import nn
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.names import EMBEDDING, OUTPUT_HEAD
-from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.streaming import ExpertWeights, StreamedExperts, holds_experts
 
 _BATCH_TOKENS = 2048
 _GROUPED_MM_ALIGNMENT = 8
@@ -29,7 +29,11 @@ def sample(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Ten
 
 
 def module_weights(
-    checkpoint: Checkpoint, layer: int | None, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint,
+    layer: int | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    experts: bool = True,
 ) -> dict[str, torch.Tensor]:
     """A layer's, or for None the rest, as transformers' modules hold them."""
     # Buffers are routers' biases, whose small differences bf16 would lose.
@@ -37,12 +41,8 @@ def module_weights(
         name: checkpoint.tensor(name).to(device, None if name in checkpoint.buffers else dtype)
         for name in checkpoint.names(layer)
     }
-    if layer is not None and layer in checkpoint.moe_layers:
-        matrices = {
-            name: checkpoint.dense_experts(layer, name).to(device, dtype).contiguous()
-            for name in PROJECTIONS
-        }
-        tensors |= checkpoint.module_layout.tensors(checkpoint.block(layer), matrices)
+    if experts and layer is not None and layer in checkpoint.moe_layers:
+        tensors |= ExpertWeights(checkpoint, layer, device, dtype).whole()
     return tensors
 
 
@@ -67,8 +67,9 @@ class LayerwiseModel:
         self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
         geometry = checkpoint.geometry
         aligned = not any(size % _GROUPED_MM_ALIGNMENT for size in (geometry.short, geometry.long))
+        self._holds = holds_experts(checkpoint, device, dtype)
         # Grouped products are the faster in bf16, and the slower in fp32.
-        experts = "grouped_mm" if dtype == torch.bfloat16 and aligned else "eager"
+        experts = "grouped_mm" if dtype == torch.bfloat16 and aligned and self._holds else "eager"
         self._model = checkpoint.new_skeleton(dtype, experts)
         if hasattr(self._model.model, "rotary_emb"):
             self._model.model.rotary_emb.to(device)
@@ -116,10 +117,23 @@ class LayerwiseModel:
     @contextmanager
     def layer(self, index: int) -> Iterator[None]:
         """Holds a layer's weights, for `run`."""
-        weights = module_weights(self.checkpoint, index, self.device, self.dtype)
+        weights = module_weights(self.checkpoint, index, self.device, self.dtype, self._holds)
         tensors = {name.split(".", 3)[3]: weights.pop(name) for name in list(weights)}
-        with self._loaded(self._layers[index], tensors):
+        with self._streaming(index), self._loaded(self._layers[index], tensors):
             yield
+
+    @contextmanager
+    def _streaming(self, index: int) -> Iterator[None]:
+        if self._holds or index not in self.checkpoint.moe_layers:
+            yield
+            return
+        block = self._layers[index].get_submodule(self.checkpoint.family.block)
+        own, weights = block.experts, ExpertWeights(self.checkpoint, index, self.device, self.dtype)
+        block.experts = StreamedExperts(own, weights)
+        try:
+            yield
+        finally:
+            block.experts = own
 
     @contextmanager
     def watching(self, name: str) -> Iterator[list[Call]]:
@@ -141,13 +155,16 @@ class LayerwiseModel:
         output: torch.Tensor = self._layers[index](hidden, *tap.others, **tap.arguments)
         return output
 
+    def run_all(self, index: int, states: torch.Tensor) -> torch.Tensor:
+        result = torch.empty_like(states)
+        for batch in self.batches(states):
+            result[batch] = self.run(index, self.place(states[batch]))
+        return result
+
     def advance(self, index: int, states: torch.Tensor) -> torch.Tensor:
         """All the windows through one layer."""
-        result = torch.empty_like(states)
         with self.layer(index):
-            for batch in self.batches(states):
-                result[batch] = self.run(index, self.place(states[batch]))
-        return result
+            return self.run_all(index, states)
 
     @contextmanager
     def head(self) -> Iterator[None]:

@@ -60,6 +60,10 @@ def size_text(size: int) -> str:
     return f"{math.ceil(size / unit)}{name}"
 
 
+def size_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:,.1f} MB"
+
+
 def require_choice(option: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise MobeError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")

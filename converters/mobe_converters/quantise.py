@@ -6,25 +6,30 @@ from pathlib import Path
 import torch
 
 from mobe_converters.calibration.statistics import Statistics
+from mobe_converters.checkpoints.checkpoint import Tensors
 from mobe_converters.checkpoints.linears import linears
 from mobe_converters.checkpoints.names import matrix_name, matrix_place
 from mobe_converters.checkpoints.rounded import (
     pool_name,
     read_pool,
     rounded_path,
+    usage_name,
     write_rounded,
 )
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.planning.planner import Plan
 from mobe_converters.quantising.experts import (
+    Weightings,
     pool_metric,
     round_coefficients,
     round_pool,
+    round_whole,
     weighting,
 )
 from mobe_converters.quantising.grid import Rounded
 from mobe_converters.quantising.rounding import Weighting, round_matrices
+from mobe_converters.stacks import Stack
 
 
 class Quantisation:
@@ -39,38 +44,48 @@ class Quantisation:
         result = {}
         for linear in linears(self._source, layer):
             metric = self._statistics.metric(linear)
-            result[linear.name] = round_matrices(
-                linear.weight(self._source).to(self._device)[None],
-                self._plan.choices[linear.name].widths.own,
-                metric and Weighting(metric.inputs, metric.outputs),
-            ).single()
+            result[linear.name] = (
+                round_matrices(
+                    linear.weight(self._source).to(self._device)[None],
+                    self._plan.choices[linear.name].widths.own,
+                    metric and Weighting(metric.inputs, metric.outputs),
+                )
+                .single()
+                .to(torch.device("cpu"))
+            )
         return result
 
+    def _exact(self, layer: int | None) -> Tensors:
+        source = self._source
+        rounded = {name for linear in linears(source, layer) for name in linear.tensors}
+        return {name: source.tensor(name) for name in source.names(layer) if name not in rounded}
+
     def write_vocabulary(self) -> None:
-        write_rounded(self._folder, None, self._linears(None))
+        write_rounded(self._folder, None, self._linears(None), self._exact(None))
 
     def write_layer(
         self,
         layer: int,
-        stored: Mapping[str, torch.Tensor | Factors],
+        stored: Mapping[str, Stack | Factors],
         experts: Callable[[], ExpertLayer],
     ) -> None:
         """`stored` is the layer's experts by projection, if it has any."""
-        result = self._linears(layer)
+        result, exact = self._linears(layer), self._exact(layer)
         for projection, matrices in stored.items():
             name = matrix_name(layer, projection)
-            bits, whole = self._plan.choices[name].widths.own, Weighting()
+            bits, whole = self._plan.choices[name].widths.own, Weightings()
             if experts().trace and (bits < 8 or isinstance(matrices, Factors)):
                 whole = weighting(experts().metrics[projection], projection)
             if isinstance(matrices, Factors):
                 scale = experts().metrics[projection].scale
                 result |= self._factors(name, matrices.to(self._device), whole, scale)
+                exact[usage_name(name)] = matrices.bases.usage
             else:
-                result[name] = round_matrices(matrices.to(self._device), bits, whole)
-        write_rounded(self._folder, layer, result)
+                result[name] = round_whole(matrices, bits, whole, self._statistics.room)
+        write_rounded(self._folder, layer, result, exact)
 
     def _factors(
-        self, name: str, factors: Factors, whole: Weighting, scale: torch.Tensor
+        self, name: str, factors: Factors, whole: Weightings, scale: torch.Tensor
     ) -> dict[str, Rounded]:
         """A shared pool is rounded once, with the first layer that uses it."""
         shape, result = self._plan.shapes[name], {}
@@ -85,8 +100,8 @@ class Quantisation:
             )
             pool = round_pool(factors, pool_first, self._plan.pool_bits(name), *metric)
             result[pool_name(name)] = pool
-        bits = self._plan.choices[name].widths.own
-        return result | {name: round_coefficients(factors, pool_first, bits, whole, pool)}
+        bits, room = self._plan.choices[name].widths.own, self._statistics.room
+        return result | {name: round_coefficients(factors, pool_first, bits, whole, pool, room)}
 
     def _hidden_covariance(self, matrices: tuple[str, ...]) -> torch.Tensor | None:
         """The mean over their layers. Experts' neurons have nothing in common."""

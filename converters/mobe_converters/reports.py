@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mobe_converters.options import size_words
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -79,6 +81,36 @@ class TuningPoint:
 class Tuning:
     curve: list[TuningPoint]  # from the start
     kl: float  # of the model as it was written
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a conversion should need. Memory is each process's, and time leaves out the download."""
+
+    original_parameters: int
+    parameters: int
+    source_bytes: int
+    download_bytes: int
+    output_bytes: int
+    work_bytes: int
+    memory_bytes: int
+    gpu_memory_bytes: int
+    seconds: float
+    shortfalls: list[str]  # for any of which the conversion would be refused
+
+    def describe(self) -> dict[str, str]:
+        on_gpu = f", and {size_words(self.gpu_memory_bytes)} on the GPU" * bool(
+            self.gpu_memory_bytes
+        )
+        minutes = max(1, round(self.seconds / 60))
+        return {
+            "Parameters": f"{self.parameters:,} of {self.original_parameters:,}",
+            "Download": f"{size_words(self.download_bytes)} of {size_words(self.source_bytes)}",
+            "Disk": f"{size_words(self.output_bytes)} of output, and "
+            f"{size_words(self.work_bytes)} of work files",
+            "Memory": f"about {size_words(self.memory_bytes)}{on_gpu}",
+            "Time": f"roughly {minutes} min" if minutes < 120 else f"roughly {minutes / 60:,.0f} h",
+        }
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from mobe_converters.analysis.survey import Survey
 from mobe_converters.calibration.statistics import Statistics
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.names import matrix_name, matrix_place
 from mobe_converters.factoring.factors import Bases, FactorShape
 from mobe_converters.factoring.joint import Fitted, Joint
@@ -48,7 +48,7 @@ def groups_to_share(mode: str, shapes: Mapping[str, FactorShape], survey: Survey
     return groups
 
 
-def waiting_bytes(source: Checkpoint, dtype: torch.dtype) -> int:
+def waiting_bytes(source: Architecture, dtype: torch.dtype) -> int:
     """At most, of the problems and the pools on disk."""
     geometry = source.geometry
     metrics = geometry.experts * (geometry.hidden**2 + geometry.width**2)
@@ -90,16 +90,19 @@ class Sharing:
 
     def fit(self, progress: Progress) -> dict[str, FactorShape]:
         """Gives every factored matrix's shape, shared or not."""
-        waiting = [group for group in self._groups if not self._path("group", group[0]).exists()]
+        team = self._statistics.calibration.team
+        own = team.share(self._groups)
+        waiting = [group for group in own if not self._path("group", group[0]).exists()]
         names = [name for group in waiting for name in group]
         if waiting:
             self._write_problems(names, progress)
-            steps, count = self._fitter.steps * (1 + self._on_trial), sum(map(len, self._groups))
+            steps, count = self._fitter.steps * (1 + self._on_trial), sum(map(len, own))
             progress.start("Sharing", steps * count, steps * (count - len(names)))
         for group in waiting:
             write_tensors(self._path("group", group[0]), self._fit_group(group, progress))
             for name in group:
                 self._path("problem", name).unlink()
+        team.wait()
         shapes = dict(self._shapes)
         for group in self._groups:
             with safe_open(self._path("group", group[0]), "pt") as file:
@@ -116,7 +119,8 @@ class Sharing:
             experts = self._statistics.experts(layer)
             for projection in (projection for at, projection in places if at == layer):
                 path = self._path("problem", matrix_name(layer, projection))
-                write_tensors(path, vars(experts.problem(projection)))
+                fields = vars(experts.problem(projection))
+                write_tensors(path, {k: v[:] if v.shape else v for k, v in fields.items()})
             progress.advance()
 
     def _problem(self, name: str) -> Problem:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from mobe_converters.files import exclusive, folder_bytes, scratch_folder, writing
+from mobe_converters.team import Team
 
 
 def fingerprint(tokens: torch.Tensor, *settings: object) -> str:
@@ -33,14 +34,14 @@ class WorkFolder:
         return self.path, max(0, peak_bytes - folder_bytes(self.path))
 
     @contextmanager
-    def open(self) -> Iterator[Path]:
-        """Success removes the folder. Failure leaves whatever is worth resuming."""
+    def open(self, team: Team) -> Iterator[Path]:
+        """For the leader. Success removes the folder. Failure leaves whatever is worth resuming."""
         try:
             with exclusive(self.path):
                 with writing(self.path):
                     self.path.mkdir(exist_ok=True)
                 try:
-                    yield self.path
+                    yield team.meet(self.path)
                 except BaseException:
                     if not any(file.is_file() for file in self.path.rglob("*")):
                         shutil.rmtree(self.path)

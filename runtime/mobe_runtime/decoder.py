@@ -22,12 +22,24 @@ _SOURCE_LOCATION = re.compile(
 
 
 @contextmanager
-def _reporting(doing: str, path: Path) -> Iterator[None]:
+def reporting(doing: str, path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no base class
         cause = " ".join(_SOURCE_LOCATION.sub("", str(error)).split())
         raise MobeError(f"Cannot {doing} {path}: {cause}") from error
+
+
+def open_session(path: Path, threads: int | None = None, graph: bytes | None = None) -> Any:
+    """`graph` stands in for the file's own, over the same weights."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL
+    options.intra_op_num_threads = threads or 0
+    options.register_custom_ops_library(library_path())
+    with reporting("load", path):
+        if graph:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent.absolute()))
+        return onnxruntime.InferenceSession(graph or path, options, ["CPUExecutionProvider"])
 
 
 class Cache:
@@ -46,22 +58,12 @@ class Cache:
 
 class Decoder:
     def __init__(self, path: Path, threads: int | None = None, graph: bytes | None = None) -> None:
-        """`graph` stands in for the file's own, over the same weights."""
         if not path.is_file():
             raise MobeError(f"The model {path} is missing, or is not a file.")
         if threads is not None and threads < 1:
             raise MobeError(f"--threads must be at least 1, not {threads}.")
         self.path = path
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _ONLY_FATAL
-        options.intra_op_num_threads = threads or 0
-        options.register_custom_ops_library(library_path())
-        with _reporting("load", path):
-            if graph:
-                options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent.absolute()))
-            self._session = onnxruntime.InferenceSession(
-                graph or path, options, ["CPUExecutionProvider"]
-            )
+        self._session = open_session(path, threads, graph)
         properties = self._session.get_modelmeta().custom_metadata_map
         self.metadata = contract.Metadata.from_properties(properties, path)
         self.vocabulary: int = self._session.get_outputs()[0].shape[-1]
@@ -104,7 +106,7 @@ class Decoder:
         inputs = _inputs(tokens, lengths, logits.shape[1])
         if self._wants_plan:  # so that all of a cache's keys are turned alike
             inputs[contract.PLANNED_LENGTH] = np.array([cache.capacity], np.int64)
-        with _reporting("run", self.path):
+        with reporting("run", self.path):
             binding = self._binding(cache, range(first_row, first_row + count))
             for name, array in inputs.items():
                 binding.bind_input(name, *_location(array))
@@ -115,11 +117,10 @@ class Decoder:
 
     def inspect(self, tokens: np.ndarray, outputs: Sequence[str]) -> list[np.ndarray]:
         """For [rows, length] tokens with no past: all the logits, and then these outputs."""
-        rows, length = tokens.shape
-        inputs = _inputs(tokens, np.zeros(rows, np.int64), length)
-        for name, empty in self.new_cache(rows, capacity=0).buffers.items():
+        inputs = first_inputs(tokens)
+        for name, empty in self.new_cache(len(tokens), capacity=0).buffers.items():
             inputs[contract.PAST + name] = empty
-        with _reporting("run", self.path):
+        with reporting("run", self.path):
             return list(self._session.run([contract.LOGITS, *outputs], inputs))
 
     def _binding(self, cache: Cache, rows: range) -> Any:
@@ -142,6 +143,11 @@ def _inputs(tokens: np.ndarray, lengths: np.ndarray, keep: int) -> dict[str, np.
         contract.POSITION_IDS: lengths[:, None] + np.arange(tokens.shape[1]),
         contract.LOGITS_TO_KEEP: np.array([keep], np.int64),
     }
+
+
+def first_inputs(tokens: np.ndarray) -> dict[str, np.ndarray]:
+    """The same, for rows with no past, and all their logits."""
+    return _inputs(tokens, np.zeros(len(tokens), np.int64), tokens.shape[1])
 
 
 def _location(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.factoring.fit import fit_bases
+from mobe_converters.factoring.gating import SILU_GATING
 from mobe_converters.factoring.joint import Joint
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.factoring.metric import (
@@ -18,6 +19,7 @@ from mobe_converters.factoring.problem import Problem
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.options import ACTIVATIONS
 from mobe_converters.planning.prices import expert_prices
+from mobe_converters.stacks import Room
 
 CPU = torch.device("cpu")
 NARROW, WIDE = Geometry(8, 2, hidden=48, width=16), Geometry(8, 2, hidden=16, width=48)
@@ -36,7 +38,7 @@ def seeded():
 
 
 def fit(matrices, metric, steps=60, shape=SHAPE):
-    problem, generator = Problem.of(matrices, metric), torch.Generator().manual_seed(0)
+    problem, generator = Problem.of(matrices, metric, Room()), torch.Generator().manual_seed(0)
     (bases,) = fit_bases(Joint.of(problem), shape, steps, generator, torch.float32)
     return problem.complete(bases)
 
@@ -85,7 +87,7 @@ def test_the_loss_predicts_the_effect_on_the_output_and_calibration_lowers_it(
     target = matrices[name].mT if name == "down" else matrices[name]
 
     def metric():
-        return measure_metrics(trace, matrices, torch.float32)[name]
+        return measure_metrics(trace, matrices, torch.float32, SILU_GATING, Room())[name]
 
     def cost(result):
         return first_order_cost(trace, matrices, name, rebuilt(result, geometry) - target)
@@ -114,7 +116,7 @@ def test_restoring_gives_back_the_output_that_least_squares_loses(geometry):
     trace, matrices = random_layer(geometry)
     shared = torch.linalg.qr(torch.randn(8, 16, 16)).Q @ torch.randn(16, 48)
     matrices["up"] = matrices["up"] / 3 + (shared if geometry.pool_along_hidden else shared.mT)
-    metric = measure_metrics(trace, matrices, torch.float32)["up"]
+    metric = measure_metrics(trace, matrices, torch.float32, SILU_GATING, Room())["up"]
     target = matrices["up"]
     weighted = metric.neuron @ target @ metric.colour @ metric.hidden @ metric.colour
 
@@ -128,10 +130,12 @@ def test_restoring_gives_back_the_output_that_least_squares_loses(geometry):
 def test_coefficients_take_no_rounding_from_a_bf16_fit():
     # Restoring inverts a matrix that bf16 can leave nearly singular, which ruins the odd expert.
     trace, matrices = random_layer(NARROW)
-    narrow = measure_metrics(trace, matrices, torch.bfloat16)["gate"]
-    wide = replace(narrow, hidden=narrow.hidden.float(), neuron=narrow.neuron.float())
+    narrow = measure_metrics(trace, matrices, torch.bfloat16, SILU_GATING, Room())["gate"]
+    wide = replace(
+        narrow, hidden=narrow.hidden.float(), neuron=narrow.neuron.float(), dtype=torch.float32
+    )
     factors = fit(matrices["gate"], narrow, steps=3).factors
-    exact = Problem.of(matrices["gate"], wide).complete(factors.bases).factors
+    exact = Problem.of(matrices["gate"], wide, Room()).complete(factors.bases).factors
     torch.testing.assert_close(factors.coefficients, exact.coefficients)
 
 
@@ -156,7 +160,7 @@ def test_the_reported_error_is_the_true_one_and_beats_one_shared_svd(geometry, d
     stacked = (matrices if geometry.pool_along_hidden else matrices.mT).flatten(0, 1)
     energies = torch.linalg.svdvals(stacked).square()
     tail = float(energies[SHAPE.rank :].sum())
-    rough = Problem.of(matrices, metric).rough_error(SHAPE.rank).float()
+    rough = Problem.of(matrices, metric, Room()).rough_error(SHAPE.rank, Room()).float()
     assert float(rough.square().sum()) == pytest.approx(tail, rel=0.02)
     assert result.loss < 0.9 * tail
 
@@ -168,7 +172,7 @@ def test_experts_that_share_one_basis_are_recovered():
 
 def test_an_expert_that_saw_no_text_is_still_fitted():
     trace, matrices = random_layer(NARROW, tokens=40, routed=6)
-    metric = measure_metrics(trace, matrices, torch.bfloat16)["up"]
+    metric = measure_metrics(trace, matrices, torch.bfloat16, SILU_GATING, Room())["up"]
     errors = (rebuilt(fit(matrices["up"], metric), NARROW) - matrices["up"]).square().sum((1, 2))
     assert (errors[6:] < matrices["up"][6:].square().sum((1, 2))).all()
 
@@ -177,7 +181,7 @@ def test_all_zero_matrices_and_gradients_give_zeros():
     trace, matrices = random_layer(NARROW, tokens=40)
     trace.gradient.zero_()
     matrices["up"].zero_()
-    metric = measure_metrics(trace, matrices, torch.float32)["up"]
+    metric = measure_metrics(trace, matrices, torch.float32, SILU_GATING, Room())["up"]
     assert not fit(matrices["up"], metric, steps=3).factors.rebuild().any()
 
 
@@ -189,7 +193,9 @@ def test_the_mix_form_beats_one_basis_and_reports_its_true_error(geometry, activ
     result = fit(matrices, metric, shape=replace(SHAPE, activation=activation))
     error = float((rebuilt(result, geometry) - matrices).square().sum())
     assert result.loss == pytest.approx(error, rel=0.01)
-    assert error < 0.9 * float(Problem.of(matrices, metric).rough_error(SHAPE.rank).square().sum())
+    assert error < 0.9 * float(
+        Problem.of(matrices, metric, Room()).rough_error(SHAPE.rank, Room()).square().sum()
+    )
     weights = result.factors.bases.usage
     assert (weights >= 0).all() and torch.allclose(weights.sum(1), torch.ones(8))
 

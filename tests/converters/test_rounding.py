@@ -4,9 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mobe_converters.factoring.factors import Bases, Factors
-from mobe_converters.quantising.experts import pool_metric, round_coefficients, round_pool
+from mobe_converters.quantising.experts import (
+    Weightings,
+    pool_metric,
+    round_coefficients,
+    round_pool,
+)
 from mobe_converters.quantising.grid import WIDTHS, grid
 from mobe_converters.quantising.rounding import Weighting, loss_per_distortion, round_matrices
+from mobe_converters.stacks import Room
 
 # For a unit Gaussian, from Max, "Quantizing for minimum distortion" (1960).
 LEAST_DISTORTION = {2: 0.1175, 3: 0.03454, 4: 0.009497, 5: 0.002499}
@@ -70,11 +76,11 @@ def test_coefficients_make_up_for_the_rounding_of_the_pool(pool_first, activatio
     usage = torch.rand(3, 2) if activation else torch.tensor([[0, 1], [2, 1], [0, 3]])
     factors = Factors(torch.randn(3, 64, 64), Bases(torch.randn(4, 32, 128), usage, activation))
     long, short = covariances(3, 128), covariances(3, 64)
-    whole = Weighting(long, short) if pool_first else Weighting(short, long)
+    whole = Weightings(long, short) if pool_first else Weightings(short, long)
     pool = round_pool(
         factors, pool_first, 3, *pool_metric(factors, pool_first, whole, torch.ones(3))
     )
-    rounded = round_coefficients(factors, pool_first, 8, whole, pool), pool
+    rounded = round_coefficients(factors, pool_first, 8, whole, pool, Room()), pool
     own, pool = (each.values() if pool_first else each.values().mT for each in rounded)
 
     def cost(coefficients):

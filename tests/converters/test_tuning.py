@@ -9,6 +9,7 @@ from mobe_converters.checkpoints.sources import open_folder
 from mobe_converters.conversion import Conversion
 from mobe_converters.options import CompressOptions, Storage, TuningOptions
 from mobe_converters.progress import SILENT
+from mobe_converters.team import Team
 from mobe_converters.tuning import network as networks
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.experts import Experts
@@ -20,7 +21,7 @@ from mobe_converters.tuning.text import Text
 from mobe_converters.tuning.writing import FREE, write_text, writer
 from tests import tiny
 
-CPU = torch.device("cpu")
+ALONE = Team(torch.device("cpu"))
 
 
 @pytest.fixture(autouse=True)
@@ -48,14 +49,14 @@ def test_the_experts_hand_written_gradients_equal_finite_differences():
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_the_network_gives_the_logits_of_transformers(variant, tmp_path):
     folder, tokens = tiny.save(tmp_path, variant), torch.randint(261, (3, 20))
-    network = Network(open_folder(folder), CPU, torch.float32, "whole")
+    network = Network(open_folder(folder), ALONE, torch.float32, "whole")
     expected = tiny.reference(folder)(tokens).logits
     torch.testing.assert_close(network.logits(network.states(tokens)), expected, atol=1e-4, rtol=0)
 
 
 def test_written_tokens_follow_their_opening_and_the_models_distribution(granite, tmp_path):
     checkpoint, openings = open_folder(granite), torch.tensor([[9, 77, FREE]]).repeat(8000, 1)
-    head = Network(checkpoint, CPU, torch.float32, "whole").logits
+    head = Network(checkpoint, ALONE, torch.float32, "whole").logits
     with writer(checkpoint, read_metadata(checkpoint), tmp_path / "writer") as decoder:
         windows, _ = write_text(decoder, head, openings, 0, SILENT)
     assert (windows[:, :2] == torch.tensor([9, 77])).all()
@@ -66,8 +67,8 @@ def test_written_tokens_follow_their_opening_and_the_models_distribution(granite
 def test_lessons_hold_the_teachers_logits_and_validation_its_exact_ones(granite, tmp_path):
     checkpoint = open_folder(granite)
     text = Text(checkpoint, TuningOptions(tokens=1024))
-    lessons = Lessons(text, Network(checkpoint, CPU, torch.float32, "whole"), tmp_path)
-    lessons.prepare(SILENT)
+    lessons = Lessons(text, Network(checkpoint, ALONE, torch.float32, "whole"), tmp_path)
+    lessons.prepare(ALONE, SILENT)
     windows = range(len(text.windows))
     expected = tiny.reference(granite)(lessons.tokens(windows)).logits
     errors = (torch.stack([*map(lessons.logits, windows)]) - expected).norm(dim=-1)
@@ -86,7 +87,7 @@ def test_the_blockwise_mode_holds_one_layers_weights(monkeypatch, tmp_path):
 
     monkeypatch.setattr(networks, "_read", watched)
     checkpoint = open_folder(tiny.save(tmp_path, num_hidden_layers=5))
-    network, gain = Network(checkpoint, CPU, torch.float32, "blockwise"), torch.ones(())
+    network, gain = Network(checkpoint, ALONE, torch.float32, "blockwise"), torch.ones(())
     gain.requires_grad_()
     network.adjust = lambda _, given: {k: t * gain if t.ndim == 1 else t for k, t in given.items()}
     network.states(torch.arange(30)[None]).square().sum().backward()
@@ -98,15 +99,18 @@ def test_the_blockwise_mode_holds_one_layers_weights(monkeypatch, tmp_path):
 def test_merged_weights_compute_what_was_trained(variant, form, tmp_path):
     source = open_folder(tiny.save(tmp_path / "source", variant))
     options = CompressOptions(0.25, "fast", "none", **form)
-    rounded = Conversion(source, options, Storage("int4"), CPU).run(tmp_path, SILENT).checkpoint
+    made = Conversion(source, options, Storage("int4"), ALONE, keeps_checkpoint=True).run(
+        tmp_path, SILENT
+    )
+    rounded, exact = made.checkpoint, open_folder(made.folder)
     tokens = torch.randint(261, (2, 12))
-    for student, merge in ((rounded, MergedRounded), (rounded.exact, MergedCheckpoint)):
-        trained = Network(student, CPU, torch.float32, "whole")
+    for student, merge in ((rounded, MergedRounded), (exact, MergedCheckpoint)):
+        trained = Network(student, ALONE, torch.float32, "whole")
         before = trained.states(tokens)
-        trained.adjust = Adjustments(student, CPU)
+        trained.adjust = Adjustments(student, ALONE.device)
         for parameter in trained.adjust.parameters.values():
             parameter.requires_grad_(False).normal_(std=0.2)
-        merged = Network(merge(student, trained.adjust), CPU, torch.float32, "whole")
+        merged = Network(merge(student, trained.adjust), ALONE, torch.float32, "whole")
         after = trained.states(tokens)
         errors = (merged.states(tokens) - after).norm(dim=-1) / (before - after).norm(dim=-1)
         # Scales are rounded to fp16, which can flip the odd token's routing.

@@ -42,13 +42,15 @@ def random_weights(settings):
         return {k: v.clone() for k, v in folders.stored_tensors(Path(folder)).items()}
 
 
-def write(folder, settings, tensors):
-    """In shards that each hold a run of layers."""
+def write(folder, settings, tensors, shard_of=None):
+    """By default, in shards that cut across the layers."""
     folder.mkdir(parents=True)
     names, weight_map = sorted(tensors), {}
-    for shard in range(SHARDS):
-        file = f"model-{shard + 1:05}-of-{SHARDS:06}.safetensors"
-        own = names[shard * len(names) // SHARDS : (shard + 1) * len(names) // SHARDS]
+    places = {k: shard_of(k) if shard_of else i * SHARDS // len(names) for i, k in enumerate(names)}
+    count = max(places.values()) + 1
+    for shard in range(count):
+        file = f"model-{shard + 1:05}-of-{count:06}.safetensors"
+        own = [name for name in names if places[name] == shard]
         held = {name: tensors[name].clone(memory_format=torch.contiguous_format) for name in own}
         save_file(held, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(own, file)

@@ -1,11 +1,13 @@
 """Every family, as it is published, through every command."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import mobe_export
 import mobe_runtime
@@ -95,7 +97,24 @@ def test_int4_holds_its_weights_and_its_graphs_allowance(family, factored, short
     assert out.stat().st_size <= graph_bytes(open_folder(factored))
 
 
-def test_fine_tuning_gains(family, factored, short_text, tmp_path):
-    options = {"teacher": family.source, "data": short_text, "epochs": 2, "batch_tokens": 512}
-    tuning = mobe_export.finetune(factored, tmp_path / "tuned", **options).tuning
-    assert 0 < tuning.kl < tuning.curve[0].kl
+def test_fine_tuning_undoes_a_planted_error(family, factored, short_text, tmp_path):
+    """Random experts have no error that a short text could teach away."""
+    student = shutil.copytree(factored, tmp_path / "student")
+    for file in student.glob("model-*.safetensors"):
+        tensors = load_file(file).items()
+        louder = {k: v * 1.3 if "post_attention_layernorm.w" in k else v for k, v in tensors}
+        save_file(louder, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)
+    options = {"teacher": family.source, "data": short_text, "epochs": 4, "batch_tokens": 512}
+    tuning = mobe_export.finetune(student, tmp_path / "tuned", **options).tuning
+    assert tuning.kl < 0.9 * tuning.curve[0].kl
+    assert tuning.kl == pytest.approx(min(point.kl for point in tuning.curve), rel=0.1)
+
+
+def test_the_plan_counts_parameters_from_the_config_alone(family, tmp_path):
+    shutil.copy(family.source / "config.json", tmp_path)
+    plan = mobe_export.estimate(tmp_path, tmp_path / "model.onnx", reduction=0.1)
+    tensors = folders.stored_tensors(family.values)
+    stored = sum(v.numel() for k, v in tensors.items() if "e_score" not in k)  # that is a buffer
+    assert plan.original_parameters == stored
+    assert plan.parameters / stored == pytest.approx(0.9, abs=0.005)

@@ -16,7 +16,7 @@ class Spectrum:
 
     def __init__(self, layer: ExpertLayer, projection: str, rank: int) -> None:
         stack, geometry = layer.matrices[projection], layer.geometry
-        moment = stack.new_zeros([geometry.long] * 2, dtype=torch.float32)
+        moment = torch.zeros([geometry.long] * 2, device=layer.room.device)
         for matrix in stack:
             rows = (matrix if geometry.pool_first(projection) else matrix.mT).to(layer.dtype)
             moment += rows.mT @ rows

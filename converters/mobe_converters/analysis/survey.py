@@ -51,11 +51,14 @@ def survey(statistics: Statistics, rank: int | None, progress: Progress) -> Surv
     """With no `rank`, only rounding is priced. Each layer is a point to resume from."""
     layers = (None, *statistics.source.layers)
     paths = {layer: statistics.folder / f"survey-{layer}.json" for layer in layers}
-    waiting = [layer for layer, path in paths.items() if not path.exists()]
-    progress.start("Planning", len(paths), len(paths) - len(waiting))
+    team = statistics.calibration.team
+    own = team.share(layers)
+    waiting = [layer for layer in own if not paths[layer].exists()]
+    progress.start("Planning", len(own), len(own) - len(waiting))
     for layer in waiting:
         write_json(paths[layer], _survey_layer(statistics, layer, rank))
         progress.advance()
+    team.wait()
     parts = [read_json(path) for path in paths.values()]
     return Survey(
         {name: Price(**price) for part in parts for name, price in part["prices"].items()},

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.linears import Linear, linears
 from mobe_converters.checkpoints.names import EMBEDDING, OUTPUT_HEAD
 from mobe_converters.factoring.metric import (
@@ -35,12 +35,11 @@ class Traces:
         self._folder = folder
 
     @staticmethod
-    def disk_bytes(source: Checkpoint, tokens: int) -> int:
-        states = (2 * len(source.layers) + 5) * tokens * source.geometry.hidden
+    def disk_bytes(source: Architecture, tokens: int, single_pass: bool = False) -> int:
+        layers = source.layers[-1:] if single_pass else source.layers
+        states = (2 * len(layers) + 5) * tokens * source.geometry.hidden
         shapes = [
-            linear.shape(source)
-            for layer in (None, *source.layers)
-            for linear in linears(source, layer)
+            linear.shape(source) for layer in (None, *layers) for linear in linears(source, layer)
         ]
         metrics = sum(out**2 * (out <= LARGEST_COVARIANCE) + size**2 for out, size in shapes)
         return states * _STORED.itemsize + metrics * 4 if tokens else 0
@@ -66,8 +65,35 @@ class Traces:
     def metric(self, linear: Linear, device: torch.device) -> LinearMetric:
         return LinearMetric(**load_file(self._path("metric", linear.name), device=str(device)))
 
-    def discard(self, layer: int) -> None:
-        self._path("trace", layer).unlink(missing_ok=True)
+    def discard(self, source: Architecture, layer: int) -> None:
+        metrics = [self._path("metric", linear.name) for linear in linears(source, layer)]
+        for path in (self._path("trace", layer), self._path("input", layer), *metrics):
+            path.unlink(missing_ok=True)
+
+    def _save_layer(
+        self, layer: int, trace: Trace | None, metrics: dict[Linear, LinearMetric]
+    ) -> None:
+        if trace:
+            write_tensors(self._path("trace", layer), trace._asdict())
+        for linear, metric in metrics.items():
+            self._save_metric(linear, metric)
+
+    def gather_forward(
+        self, model: LayerwiseModel, windows: torch.Tensor, layer: int | None, seed: int
+    ) -> None:
+        """With no gradient from the later layers, noise stands in: all directions count alike."""
+        if layer is None or not self._path("input", layer + 1).exists():
+            embedded, depth = model.embed(windows), len(model.checkpoint.layers)
+            generator = torch.Generator().manual_seed(seed + (depth if layer is None else layer))
+            noise = torch.empty_like(embedded).normal_(generator=generator)
+            if layer is None:
+                gradient, head = _loss_gradient(model, self._load("input", depth), seed)
+                metrics = _vocabulary_metrics(model, noise * gradient.std(), head)
+                self._save_layer(depth, None, metrics)
+                return
+            states = self._load("input", layer) if layer else embedded
+            self._save_layer(layer, *_backward(model, layer, states, noise)[1:])
+            self._save("input", layer + 1, model.advance(layer, states))
 
     def gather(
         self, model: LayerwiseModel, windows: torch.Tensor, seed: int, progress: Progress
@@ -96,16 +122,13 @@ class Traces:
             gradient, trace, metrics = _backward(
                 model, layer, self._load("input", layer), self._load("gradient", layer + 1)
             )
-            if trace:
-                write_tensors(self._path("trace", layer), trace._asdict())
             if layer == 0:
                 metrics |= _vocabulary_metrics(model, gradient, self._load("head", depth))
-            for linear, metric in metrics.items():
-                self._save_metric(linear, metric)
+            self._save_layer(layer, trace, metrics)
             self._save("gradient", layer, gradient)
             self._path("gradient", layer + 1).unlink()
             self._path("input", layer).unlink()
-            del gradient, trace
+            del gradient, trace, metrics
             progress.advance()
 
 

@@ -32,6 +32,8 @@ _ROUTED = (".experts.gate_up_proj", ".experts.down_proj")
 
 
 class Architecture:
+    is_factored = False
+
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.config_path = folder, folder / CONFIG_FILE
         self.settings = settings  # the plain model's config.json
@@ -123,7 +125,8 @@ class Architecture:
         """transformers' own model for this config, with no weights."""
         config = copy.deepcopy(self.config)
         config.output_router_logits = False
-        has_sdpa = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        has_sdpa = model_class._supports_sdpa
         with torch.device("meta"):
             # A config may name code of its own, or kernels on the hub. These settings overrule it.
             model = AutoModelForCausalLM.from_config(

@@ -1,13 +1,13 @@
 """Checkpoints in the format of the MoBE paper's authors. docs/formats.md describes it."""
 
-from pathlib import Path
-
 import torch
 
+from mobe_converters.checkpoints.checkpoint import EVERY
 from mobe_converters.checkpoints.encodings import Parts
 from mobe_converters.checkpoints.layouts import NAMED_EXPERTS
 from mobe_converters.checkpoints.mobe import AUTHORS_KEY, FactoredCheckpoint
 from mobe_converters.checkpoints.names import matrix_name, matrix_place
+from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.factoring.factors import Bases, FactorShape
 from mobe_converters.families.declaration import Settings
 from mobe_runtime.contract import TILE
@@ -17,8 +17,8 @@ from mobe_runtime.errors import MobeError
 class AuthorsCheckpoint(FactoredCheckpoint):
     """Each layer's gate and up are in the mix form, with a rank of the experts' width."""
 
-    def __init__(self, folder: Path, settings: Settings, config: Settings) -> None:
-        super().__init__(folder, settings)
+    def __init__(self, shards: Shards, settings: Settings, config: Settings) -> None:
+        super().__init__(shards, settings)
         geometry, bases = self.geometry, config[AUTHORS_KEY]
         if not isinstance(bases, int) or bases < 1 or not geometry.pool_along_hidden:
             raise MobeError(
@@ -64,7 +64,8 @@ class AuthorsCheckpoint(FactoredCheckpoint):
 
     def usage(self, matrix: str) -> torch.Tensor:
         halves = [self.store.read(name).float() for name in self._halves(matrix, "W")]
-        return torch.block_diag(*halves)
+        usage: torch.Tensor = torch.block_diag(*halves)
+        return usage
 
     def bases(self, matrix: str) -> Bases:
         shape = self.factor_shapes[matrix]
@@ -72,5 +73,5 @@ class AuthorsCheckpoint(FactoredCheckpoint):
         pool = pool.view(shape.pool_blocks, shape.block, -1)
         return Bases(pool, self.usage(matrix), shape.activation)
 
-    def expert_parts(self, layer: int, projection: str) -> Parts:
-        return self.store.stacked(self._names(layer, projection))
+    def expert_parts(self, layer: int, projection: str, chosen: slice = EVERY) -> Parts:
+        return self.store.stacked(self._names(layer, projection)[chosen])

@@ -14,6 +14,7 @@ from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.encodings import FLOAT_TYPES, MXFP4, Parts
 from mobe_converters.checkpoints.layouts import ExpertLayout, FusedExperts
 from mobe_converters.checkpoints.names import COMPANION_FILES, EMBEDDING, OUTPUT_HEAD, layer_of
+from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.checkpoints.store import TensorStore
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.factoring.gating import Gating
@@ -21,8 +22,10 @@ from mobe_converters.families.declaration import Settings
 from mobe_converters.files import writing
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.progress import Progress
+from mobe_converters.stacks import Lazy, Room, Stack, gathered
 
 Tensors = dict[str, torch.Tensor]
+EVERY = slice(None)
 
 
 def named_parts(name: str, parts: Parts) -> Tensors:
@@ -32,13 +35,14 @@ def named_parts(name: str, parts: Parts) -> Tensors:
 class Checkpoint(Architecture, ABC):
     """Its weights read as floating point, however they are stored."""
 
+    shards: Shards
     store: TensorStore
 
     @abstractmethod
     def tensor(self, name: str) -> torch.Tensor: ...
 
     @abstractmethod
-    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
+    def experts(self, layer: int, projection: str) -> Stack | Factors:
         """As stored: whole, [experts, out, in], or factored."""
 
     def usage(self, matrix: str) -> torch.Tensor:
@@ -49,9 +53,9 @@ class Checkpoint(Architecture, ABC):
         """To copy into another checkpoint."""
         return {"": self._joined(published)}
 
-    def expert_parts(self, layer: int, projection: str) -> Parts:
+    def expert_parts(self, layer: int, projection: str, chosen: slice = EVERY) -> Parts:
         """The same, of whole experts."""
-        return {"": self.dense_experts(layer, projection)}
+        return {"": gathered(self.dense_experts(layer, projection))[chosen]}
 
     def _joined(self, published: str) -> torch.Tensor:
         first, *others = map(self.tensor, self.published[published])
@@ -117,30 +121,26 @@ class Checkpoint(Architecture, ABC):
                 self.tensor(name)
             if layer is not None and layer in self.moe_layers:
                 for projection in PROJECTIONS:
-                    self.experts(layer, projection)
+                    if isinstance(stack := self.experts(layer, projection), Lazy):
+                        for group in Room().groups(stack.shape):
+                            stack[group]
             progress.advance()
 
-    def dense_experts(self, layer: int, projection: str) -> torch.Tensor:
+    def dense_experts(self, layer: int, projection: str) -> Stack:
         """[experts, out, in]; in fp32 if they had to be rebuilt."""
         stored = self.experts(layer, projection)
-        if isinstance(stored, torch.Tensor):
+        if not isinstance(stored, Factors):
             return stored
-        rebuilt = stored.rebuild()
-        return rebuilt if self.geometry.pool_first(projection) else rebuilt.mT
+        geometry = self.geometry
+        rebuilt = Lazy((geometry.experts, geometry.short, geometry.long), stored.rebuild)
+        return rebuilt if geometry.pool_first(projection) else rebuilt.mT
 
     def companions(self) -> list[Path]:
         return [self.folder / name for name in COMPANION_FILES if (self.folder / name).is_file()]
 
-    def stamps(self) -> list[tuple[str, int, int, int]]:
-        """They change with any of its files, since no write leaves ctime as it is.
-
-        Hashing the weights would take as long as a pass over them.
-        """
-        files = [self.config_path, *self.store.files, *self.companions()]
-        return [
-            (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            for file, status in ((file, file.stat()) for file in files)
-        ]
+    def stamps(self) -> list[tuple[str | int, ...]]:
+        """They change with any of its files."""
+        return [*map(self.shards.stamp, [self.config_path, *self.store.files, *self.companions()])]
 
     def copy_companions(self, folder: Path) -> None:
         for file in self.companions():
@@ -158,9 +158,9 @@ class DerivedCheckpoint(Checkpoint):
 class StoredCheckpoint(Checkpoint):
     """Opening one checks every tensor's name, shape and type, and reads no weights."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        super().__init__(folder, settings)
-        self.store = TensorStore(folder, self.scale_block)
+    def __init__(self, shards: Shards, settings: Settings) -> None:
+        super().__init__(shards.folder, settings)
+        self.shards, self.store = shards, TensorStore(shards, self.scale_block)
         self._rows: dict[str, tuple[str, tuple[slice, ...]]] = {}  # where each tensor is stored
         if self._has_own_head():
             self.shapes[OUTPUT_HEAD] = self.shapes[EMBEDDING]
@@ -195,10 +195,16 @@ class StoredCheckpoint(Checkpoint):
     def parts(self, published: str) -> Parts:
         return self.store.parts(self._rows[self.published[published][0]][0])
 
+    def experts(self, layer: int, projection: str) -> Stack | Factors:
+        return Lazy(
+            self.geometry.shape(projection),
+            lambda chosen: self.store.decoded(self.expert_parts(layer, projection, chosen)),
+        )
+
 
 class PlainCheckpoint(StoredCheckpoint):
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        super().__init__(folder, settings)
+    def __init__(self, shards: Shards, settings: Settings) -> None:
+        super().__init__(shards, settings)
         self._blocks = {layer: self._find_experts(layer) for layer in self.moe_layers}
         for block, layout in self._blocks.values():
             self.store.require(layout.shapes(block, self.geometry))
@@ -216,9 +222,6 @@ class PlainCheckpoint(StoredCheckpoint):
             layout = replace(layout, transposed=False)  # its groups always lie along the input
         return block, layout
 
-    def expert_parts(self, layer: int, projection: str) -> Parts:
+    def expert_parts(self, layer: int, projection: str, chosen: slice = EVERY) -> Parts:
         block, layout = self._blocks[layer]
-        return layout.parts(self.store, block, projection, range(self.geometry.experts))
-
-    def experts(self, layer: int, projection: str) -> torch.Tensor:
-        return self.store.decoded(self.expert_parts(layer, projection))
+        return layout.parts(self.store, block, projection, range(self.geometry.experts)[chosen])

@@ -143,3 +143,9 @@ def _group_block(weights: Mapping[str, Any]) -> Shape | None:
     if weights.get("block_structure"):
         return tuple(weights["block_structure"])
     return (1, weights["group_size"]) if (weights.get("group_size") or 0) > 0 else None
+
+
+def has_four_bits(config: Mapping[str, Any]) -> bool:
+    """Of a quantization_config that `scale_block` accepts. The others have eight."""
+    schemes = (group.get("weights") or {} for group in (config.get("config_groups") or {}).values())
+    return config["quant_method"] == "mxfp4" or any(each.get("num_bits") == 4 for each in schemes)

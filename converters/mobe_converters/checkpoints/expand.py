@@ -10,6 +10,7 @@ from mobe_converters.checkpoints.store import write_index
 from mobe_converters.files import write_json, write_tensors, writing
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.progress import Progress
+from mobe_converters.stacks import gathered
 
 
 def plain_bytes(checkpoint: Checkpoint, dtype: torch.dtype | None) -> int:
@@ -32,10 +33,13 @@ def write_plain(
     for layer in (None, *checkpoint.layers):
         tensors = checkpoint.published_tensors(layer)
         if layer is not None and layer in checkpoint.moe_layers:
-            matrices = {name: checkpoint.dense_experts(layer, name) for name in PROJECTIONS}
+            matrices = {
+                name: gathered(checkpoint.dense_experts(layer, name), dtype) for name in PROJECTIONS
+            }
             tensors |= checkpoint.published_layout.tensors(
                 checkpoint.published_block(layer), matrices
             )
+            del matrices
         # Routers' biases are published in fp32, since their differences are small.
         for name in tensors.keys() - map(checkpoint.family.published_name, checkpoint.buffers):
             tensors[name] = tensors[name].to(dtype or tensors[name].dtype)

@@ -44,7 +44,8 @@ def tiktoken_tokenizer(folder: Path) -> Any:
     numbers = range(first, max(first + _RESERVED_TOKENS, 1 + max(map(int, added))))
     unnamed = {number: {"content": f"<|reserved_token_{number}|>"} for number in numbers}
     specials = [added.get(str(number), entry)["content"] for number, entry in unnamed.items()]
-    backend = _Converter(path, PATTERN, extra_special_tokens=specials).converted()
+    converter: Any = _Converter  # it has no annotations
+    backend = converter(path, PATTERN, extra_special_tokens=specials).converted()
     template = folder / "chat_template.jinja"
     if template.exists():
         settings["chat_template"] = template.read_text("utf-8-sig")

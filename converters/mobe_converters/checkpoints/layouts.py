@@ -57,7 +57,7 @@ class FusedExperts:
         name = f"{block}.{self.down if projection == 'down' else self.gate_up}"
         count = store.shape(name)[2 if self.transposed else 1]
         rows = slice(None) if projection == "down" else self.rows(projection, count)
-        chosen = slice(experts.start, experts.stop)
+        chosen = slice(experts.start, experts.stop, experts.step)
         if self.transposed:
             return {"": store.read(name, (chosen, slice(None), rows)).mT}
         return store.parts(name, (chosen, rows))

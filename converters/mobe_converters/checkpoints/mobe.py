@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, StoredCheckpoint, named_parts
+from mobe_converters.checkpoints.checkpoint import EVERY, Checkpoint, StoredCheckpoint, named_parts
 from mobe_converters.checkpoints.encodings import Parts
 from mobe_converters.checkpoints.names import CONFIG_FILE, matrix_name, matrix_place
+from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.checkpoints.store import write_index
 from mobe_converters.factoring.factors import Bases, Factors, FactorShape
 from mobe_converters.files import write_json, write_tensors, writing
 from mobe_converters.geometry import PROJECTIONS
 from mobe_converters.options import ACTIVATIONS
+from mobe_converters.stacks import Stack
 from mobe_runtime.contract import TILE
 from mobe_runtime.errors import MobeError
 
@@ -81,24 +83,25 @@ def _described(description: Any) -> tuple[str, FactorShape] | None:
 class FactoredCheckpoint(StoredCheckpoint):
     """A MoBE checkpoint, in our format or the authors'."""
 
+    is_factored = True
     record: dict[str, Any]
 
     @abstractmethod
     def bases(self, matrix: str) -> Bases: ...
 
     @abstractmethod
-    def expert_parts(self, layer: int, projection: str) -> Parts:
+    def expert_parts(self, layer: int, projection: str, chosen: slice = EVERY) -> Parts:
         """Of the whole experts, or of their coefficients."""
 
-    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
-        name = matrix_name(layer, projection)
-        own = self.store.decoded(self.expert_parts(layer, projection))
-        return Factors(own, self.bases(name)) if name in self.factor_shapes else own
+    def experts(self, layer: int, projection: str) -> Stack | Factors:
+        if (name := matrix_name(layer, projection)) not in self.factor_shapes:
+            return super().experts(layer, projection)
+        return Factors(self.store.decoded(self.expert_parts(layer, projection)), self.bases(name))
 
 
 class MobeCheckpoint(FactoredCheckpoint):
-    def __init__(self, folder: Path, settings: dict[str, Any], config: Mapping[str, Any]) -> None:
-        super().__init__(folder, settings)
+    def __init__(self, shards: Shards, settings: dict[str, Any], config: Mapping[str, Any]) -> None:
+        super().__init__(shards, settings)
         self.record = config["record"]
         self._pools: dict[str, str] = {}  # each factored matrix's pool, by name
         for layer in self.moe_layers:
@@ -111,7 +114,7 @@ class MobeCheckpoint(FactoredCheckpoint):
         for name, pool in self._pools.items():
             users = tuple(user for user, used in self._pools.items() if used == pool)
             if len({matrix_place(user)[1] for user in users}) > 1:
-                raise MobeError(f"{folder / CONFIG_FILE} gives the pool {pool} to two projections.")
+                raise MobeError(f"{self.config_path} gives the pool {pool} to two projections.")
             if len(users) > 1:
                 self.factor_shapes[name] = replace(self.factor_shapes[name], shared_by=users)
 
@@ -143,9 +146,10 @@ class MobeCheckpoint(FactoredCheckpoint):
         activation = self.factor_shapes[matrix].activation
         return Bases(self.store.read(self._pools[matrix]), self.usage(matrix), activation)
 
-    def expert_parts(self, layer: int, projection: str) -> Parts:
+    def expert_parts(self, layer: int, projection: str, chosen: slice = EVERY) -> Parts:
         name = matrix_name(layer, projection)
-        return self.store.parts(f"{name}.{'coefficients' if name in self._pools else 'weight'}")
+        kind = "coefficients" if name in self._pools else "weight"
+        return self.store.parts(f"{name}.{kind}", (chosen,))
 
 
 class MobeWriter:
@@ -186,11 +190,15 @@ class MobeWriter:
     def _bases(self, layer: int) -> Path:
         return self._folder / f"bases-{layer:05d}.safetensors"
 
-    def factors(self, layer: int, projection: str) -> Factors | None:
+    def factors(self, layer: int) -> dict[str, Factors]:
         """As `write_layer` was given them."""
-        name = matrix_name(layer, projection)
-        if not (shape := self._shapes.get(name)):
-            return None
+        names = {projection: matrix_name(layer, projection) for projection in PROJECTIONS}
+        return {
+            key: self._factors(layer, name) for key, name in names.items() if name in self._shapes
+        }
+
+    def _factors(self, layer: int, name: str) -> Factors:
+        shape = self._shapes[name]
         tensors = load_file(self._folder / self._source.shard_name(layer))
         pool = load_file(self._bases(matrix_place(shape.owner(name))[0]))[_pool_name(name, shape)]
         bases = Bases(pool, tensors[usage_name(name, shape.activation)], shape.activation)

@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint, DerivedCheckpoint
+from mobe_converters.checkpoints.checkpoint import Checkpoint, DerivedCheckpoint, Tensors
 from mobe_converters.checkpoints.linears import linears
-from mobe_converters.checkpoints.names import matrix_name, matrix_place
-from mobe_converters.factoring.factors import Bases, Factors, pool_blocks
+from mobe_converters.checkpoints.names import layer_of, matrix_name, matrix_place
+from mobe_converters.factoring.factors import Bases, Factors, FactorShape, pool_blocks
 from mobe_converters.files import write_tensors
 from mobe_converters.quantising.grid import Rounded
+from mobe_converters.stacks import Lazy, Stack
 
 
 def rounded_path(folder: Path, layer: int | None) -> Path:
@@ -22,18 +23,30 @@ def pool_name(matrix: str) -> str:
     return f"{matrix}.pool"
 
 
-def write_rounded(folder: Path, layer: int | None, matrices: Mapping[str, Rounded]) -> None:
+def usage_name(matrix: str) -> str:
+    return f"{matrix}.usage"
+
+
+def write_rounded(
+    folder: Path, layer: int | None, matrices: Mapping[str, Rounded], exact: Tensors
+) -> None:
+    """`exact` is all the layer's other tensors, so that an export needs no more."""
     tensors = {
         f"{name}.{field}": torch.as_tensor(value)
         for name, matrix in matrices.items()
         for field, value in vars(matrix).items()
     }
-    write_tensors(rounded_path(folder, layer), tensors)
+    write_tensors(rounded_path(folder, layer), tensors | exact)
+
+
+def _tensor(folder: Path, layer: int | None, name: str) -> torch.Tensor:
+    with safe_open(rounded_path(folder, layer), "pt") as file:
+        tensor: torch.Tensor = file.get_tensor(name)
+    return tensor
 
 
 def _read(folder: Path, layer: int | None, name: str) -> Rounded:
-    with safe_open(rounded_path(folder, layer), "pt") as file:
-        codes, scale, bits = (file.get_tensor(f"{name}.{key}") for key in Rounded.__match_args__)
+    codes, scale, bits = (_tensor(folder, layer, f"{name}.{key}") for key in Rounded.__match_args__)
     return Rounded(codes, scale, int(bits))
 
 
@@ -42,11 +55,11 @@ def read_pool(folder: Path, owner: str) -> Rounded:
 
 
 class RoundedCheckpoint(DerivedCheckpoint):
-    """Reads as `exact` does, but with the very values that an export will hold."""
+    """`source` with the very values that an export will hold. It reads none of that one's."""
 
-    def __init__(self, exact: Checkpoint, folder: Path) -> None:
-        super().__init__(exact)
-        self.exact, self.rounded_folder = exact, folder
+    def __init__(self, source: Checkpoint, shapes: Mapping[str, FactorShape], folder: Path) -> None:
+        super().__init__(source)
+        self.factor_shapes, self.rounded_folder = dict(shapes), folder
         self._places = {
             name: (layer, linear)
             for layer in (None, *self.layers)
@@ -62,21 +75,21 @@ class RoundedCheckpoint(DerivedCheckpoint):
 
     def tensor(self, name: str) -> torch.Tensor:
         if name not in self._places:
-            return self.exact.tensor(name)
+            return _tensor(self.rounded_folder, layer_of(name), name)
         layer, linear = self._places[name]
-        whole = self.rounded(layer, linear.name)
-        rows, columns = linear.rows(self, name), self.shapes[name][1]
-        return Rounded(whole.codes[rows], whole.scale[rows], whole.bits).values()[:, :columns]
+        own = self.rounded(layer, linear.name).part(linear.rows(self, name))
+        return own.values()[:, : self.shapes[name][1]]
 
     def usage(self, matrix: str) -> torch.Tensor:
-        return self.exact.usage(matrix)
+        return _tensor(self.rounded_folder, layer_of(matrix), usage_name(matrix))
 
-    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
+    def experts(self, layer: int, projection: str) -> Stack | Factors:
         name, geometry = matrix_name(layer, projection), self.geometry
-        own = self.rounded(layer, name).values()
+        rounded = self.rounded(layer, name)
         if name not in self.factor_shapes:
-            _, rows, columns = geometry.shape(projection)
-            return own[:, :rows, :columns]
+            _, rows, columns = shape = geometry.shape(projection)
+            return Lazy(shape, lambda chosen: rounded.part(chosen).values()[:, :rows, :columns])
+        own = rounded.values()
         pool_first = geometry.pool_first(projection)
         pool = pool_blocks(self.rounded_pool(name).values(), pool_first, geometry.long)
         bases = Bases(pool, self.usage(name), self.factor_shapes[name].activation)

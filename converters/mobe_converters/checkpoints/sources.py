@@ -3,15 +3,17 @@
 import os
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.authors import AuthorsCheckpoint
 from mobe_converters.checkpoints.checkpoint import Checkpoint, PlainCheckpoint
+from mobe_converters.checkpoints.hub import HubShards, fetching
 from mobe_converters.checkpoints.mobe import AUTHORS_KEY, MODEL_TYPE, MobeCheckpoint, base_settings
-from mobe_converters.checkpoints.names import COMPANION_FILES, CONFIG_FILE
-from mobe_converters.checkpoints.store import INDEX_FILE
+from mobe_converters.checkpoints.names import CONFIG_FILE
+from mobe_converters.checkpoints.outline import Outline
+from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.files import read_json
 from mobe_runtime.errors import MobeError
 
@@ -34,36 +36,52 @@ SHORT_NAMES = {
 }
 
 
-def open_source(source: str | os.PathLike[str], option: str = "--in") -> Checkpoint:
+def _find(source: str | os.PathLike[str], option: str) -> Shards:
     """`source` is a folder, a hub id or a short name. A folder of that name wins."""
     folder = Path(source).expanduser()
     if folder.is_dir():
-        return open_folder(folder)
+        return Shards(folder)
     if folder.exists():
         raise MobeError(f"{option} {source} is a file. Pass the folder that holds {CONFIG_FILE}.")
     name = os.fspath(source)
-    return open_folder(_download(SHORT_NAMES.get(name.lower(), name), option))
+    return _on_hub(SHORT_NAMES.get(name.lower(), name), option)
 
 
-def open_folder(folder: Path, **changes: int) -> Checkpoint:
+def open_source(source: str | os.PathLike[str], option: str = "--in") -> Checkpoint:
+    return _open(_find(source, option))
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    return _open(Shards(folder))
+
+
+def open_outline(source: str | os.PathLike[str]) -> Outline:
+    """A folder needs no more than its config."""
+    shards = _find(source, "--in")
+    config = read_json(path := shards.folder / CONFIG_FILE)
+    is_factored = config.get("model_type") == MODEL_TYPE or AUTHORS_KEY in config
+    return Outline(shards, base_settings(config, path), is_factored)
+
+
+def _open(shards: Shards, **changes: int) -> Checkpoint:
     """`changes` overrule the model's settings."""
-    config = read_json(folder / CONFIG_FILE)
-    settings = base_settings(config, folder / CONFIG_FILE) | changes
+    config = read_json(path := shards.folder / CONFIG_FILE)
+    settings = base_settings(config, path) | changes
     if config.get("model_type") == MODEL_TYPE:
-        return MobeCheckpoint(folder, settings, config)
+        return MobeCheckpoint(shards, settings, config)
     if AUTHORS_KEY in config:
-        return AuthorsCheckpoint(folder, settings, config)
-    return PlainCheckpoint(folder, settings)
+        return AuthorsCheckpoint(shards, settings, config)
+    return PlainCheckpoint(shards, settings)
 
 
 def with_top_k(checkpoint: Checkpoint, top_k: int | None) -> Checkpoint:
     """The same weights, routing each token to fewer experts."""
     most = checkpoint.geometry.top_k
-    if top_k is None:
+    if top_k is None or top_k == most:
         return checkpoint
     if not 1 <= top_k <= most:
         raise MobeError(f"--top-k must be from 1 to the model's own {most}, not {top_k}.")
-    fewer = open_folder(checkpoint.folder, num_experts_per_tok=top_k)
+    fewer = _open(checkpoint.shards, num_experts_per_tok=top_k)
     if fewer.geometry.top_k != top_k:
         raise MobeError(f"--top-k is not supported for {fewer.family.model_type}.")
     return fewer
@@ -85,26 +103,17 @@ def source_record(folder: Path) -> dict[str, str | None]:
     return {"name": folder.name, "revision": None}
 
 
-def _download(repository: str, option: str) -> Path:
-    try:
-        # The config comes first, so that a model which will be refused costs no download.
-        config = read_json(Path(hf_hub_download(repository, CONFIG_FILE)))
-        Architecture(Path(repository), base_settings(config, f"{repository}/{CONFIG_FILE}"))
-        wanted = [CONFIG_FILE, INDEX_FILE, "model*.safetensors", "bases-*.safetensors"]
-        return Path(snapshot_download(repository, allow_patterns=[*wanted, *COMPANION_FILES]))
-    except MobeError:
-        raise
-    except GatedRepoError as error:
-        raise MobeError(
-            f"{repository} is gated. Accept its terms on the hub, then run `hf auth login`."
-        ) from error
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise MobeError(
-            f"{option} {repository} is not a folder, a model on the hub that you can read, or a "
-            f"short name ({', '.join(SHORT_NAMES)})."
-        ) from error
-    except Exception as error:  # the HTTP client's errors pass through the hub's
-        cause = str(error).partition("\n")[0]
-        raise MobeError(
-            f"{option} {repository} is not a folder, and downloading it failed: {cause}"
-        ) from error
+def _on_hub(repository: str, option: str) -> HubShards:
+    with fetching(repository, f"{option} {repository} is not a folder, and downloading it failed"):
+        try:
+            path = Path(hf_hub_download(repository, CONFIG_FILE))
+        except GatedRepoError:  # a kind of the next
+            raise
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise MobeError(
+                f"{option} {repository} is not a folder, a model on the hub that you can read, or "
+                f"a short name ({', '.join(SHORT_NAMES)})."
+            ) from error
+    # The config comes first, so that a model which will be refused costs no download.
+    Architecture(Path(repository), base_settings(read_json(path), f"{repository}/{CONFIG_FILE}"))
+    return HubShards(repository, path.parent)

@@ -1,13 +1,9 @@
 """The safetensors files of a folder, read one tensor at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from mobe_converters.checkpoints.encodings import (
     ENCODINGS,
@@ -17,76 +13,28 @@ from mobe_converters.checkpoints.encodings import (
     Shape,
     is_finite,
 )
-from mobe_converters.files import read_json, write_json
+from mobe_converters.checkpoints.names import layer_of
+from mobe_converters.checkpoints.shards import INDEX_FILE, Entry, Shards, file_entries, opened
+from mobe_converters.files import write_json
 from mobe_runtime.errors import MobeError
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 _HEADER_LENGTH_BYTES = 8
 
 
-@dataclass(frozen=True)
-class Entry:
-    file: Path
-    shape: Shape
-    dtype: str
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    if not file.is_file():
-        raise MobeError(f"{file} is missing. Download or copy the checkpoint again.")
-    try:
-        with safe_open(file, framework="pt") as handle:
-            yield handle
-    except (SafetensorError, OSError) as error:
-        raise MobeError(
-            f"{file} is cut short or damaged ({error}). Download or copy it again."
-        ) from error
-
-
-def _entries(files: list[Path]) -> dict[str, Entry]:
-    entries = {}
-    for file in files:
-        with _opened(file) as handle:
-            for name in handle.keys():  # noqa: SIM118 - the handle is not iterable
-                view = handle.get_slice(name)
-                entries[name] = Entry(file, tuple(view.get_shape()), view.get_dtype())
-    return entries
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    index = folder / INDEX_FILE
-    if not index.exists():
-        raise MobeError(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors weights are "
-            "read: pickled ones (.bin, .pt) can run code."
-        )
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in weight_map.values()
-    ):
-        raise MobeError(f"{index} needs a weight_map that names files in its own folder.")
-    return [folder / name for name in sorted(set(weight_map.values()))]
-
-
 def _tensor_bytes(file: Path) -> int:
-    with file.open("rb") as opened:
-        header = int.from_bytes(opened.read(_HEADER_LENGTH_BYTES), "little")
+    with file.open("rb") as stream:
+        header = int.from_bytes(stream.read(_HEADER_LENGTH_BYTES), "little")
     return file.stat().st_size - _HEADER_LENGTH_BYTES - header
 
 
 def write_index(folder: Path) -> None:
     """Lists the tensors of all the folder's safetensors files, as transformers expects."""
     files = sorted(folder.glob("*.safetensors"))
-    entries = _entries(files)
     write_json(
         folder / INDEX_FILE,
         {
             "metadata": {"total_size": sum(map(_tensor_bytes, files))},
-            "weight_map": {name: entry.file.name for name, entry in entries.items()},
+            "weight_map": {name: file.name for file in files for name in file_entries(file)},
         },
     )
 
@@ -94,10 +42,10 @@ def write_index(folder: Path) -> None:
 class TensorStore:
     """A weight that is stored quantised goes by the name that it would have in floating point."""
 
-    def __init__(self, folder: Path, scale_block: Shape) -> None:
-        self.folder, self._block = folder, scale_block
-        self.files = _weight_files(folder)
-        self.entries = _entries(self.files)
+    def __init__(self, shards: Shards, scale_block: Shape) -> None:
+        self.folder, self._shards, self._block = shards.folder, shards, scale_block
+        self.files = shards.files()
+        self.entries = {k: v for file in self.files for k, v in shards.entries(file).items()}
         self._required: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -105,12 +53,18 @@ class TensorStore:
 
     @property
     def bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.files)
+        return sum(map(self._shards.size, self.files))
 
     @property
     def unused(self) -> list[str]:
         """The tensors that nothing has required."""
         return [name for name in self.entries if name not in self._required]
+
+    def drop_through(self, last: int) -> None:
+        """Borrowed shards go, unless they hold a later layer or something outside the layers."""
+        places = ((layer_of(name), self.entries.get(name)) for name in self._required)
+        wanted = {each.file for at, each in places if each and (at is None or at > last)}
+        self._shards.drop(lambda file: file not in wanted)
 
     def encoding(self, name: str) -> Encoding | None:
         for each in ENCODINGS:
@@ -160,7 +114,10 @@ class TensorStore:
         entries, shape = self._entries_of(name), self.shape(name)
         if any(entry.shape[: len(part)] != shape[: len(part)] for entry in entries.values()):
             return {"": self.read(name)[part]}
-        return {end: _read(name + end, entry.file, part) for end, entry in entries.items()}
+        return {
+            ending: _read(name + ending, self._shards.local(entry.file), part)
+            for ending, entry in entries.items()
+        }
 
     def stacked(self, names: Sequence[str]) -> Parts:
         """Still encoded, if all are encoded alike."""
@@ -185,7 +142,7 @@ class TensorStore:
 
 def _read(name: str, file: Path, part: tuple[slice, ...]) -> torch.Tensor:
     # Opened for each tensor, so that pages already read leave the process's memory.
-    with _opened(file) as handle:
+    with opened(file) as handle:
         tensor: torch.Tensor = handle.get_tensor(name)[part]
     if not is_finite(name, tensor):
         raise MobeError(f"The tensor {name} in {file} holds NaN or infinite values.")

@@ -10,6 +10,7 @@ import onnx
 import torch
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.evaluation.piecewise import PiecewiseRun, is_too_large
 from mobe_converters.layerwise import LayerwiseModel
 from mobe_converters.progress import Progress
 from mobe_runtime import contract
@@ -41,8 +42,8 @@ class CheckpointRun:
         progress.start(stage, len(checkpoint.layers))
         self._states = model.embed(windows)
         for layer in checkpoint.layers:
-            with model.watching_experts(layer) as calls:
-                self._states = model.advance(layer, self._states)
+            with model.layer(layer), model.watching_experts(layer) as calls:
+                self._states = model.run_all(layer, self._states)
             if calls:
                 self.routing[layer] = torch.cat([call.inputs[1].cpu() for call in calls])
             progress.advance()
@@ -72,6 +73,12 @@ class OnnxRun:
             self.routing[layer] = torch.from_numpy(np.concatenate(parts)).flatten(0, 1)
 
 
+def onnx_run(path: Path, windows: torch.Tensor) -> Run:
+    return (
+        PiecewiseRun(path, windows, {}) if is_too_large(path) else OnnxRun(Decoder(path), windows)
+    )
+
+
 class TappedModel:
     """An exported file, opened with its routers' choices as further outputs."""
 
@@ -88,3 +95,8 @@ class TappedModel:
                 self.experts[int(scope[1])] = shapes[inputs["gate_weight"]][0]
                 model.graph.output.add(name=inputs["experts"])
         self.decoder = Decoder(path, graph=model.SerializeToString())
+
+    def run(self, windows: torch.Tensor) -> Run:
+        if is_too_large(self.decoder.path):
+            return PiecewiseRun(self.decoder.path, windows, self.taps)
+        return OnnxRun(self.decoder, windows, self.taps)

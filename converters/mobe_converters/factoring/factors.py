@@ -85,12 +85,15 @@ class Factors:
     coefficients: torch.Tensor  # [experts, short, rank]
     bases: Bases
 
-    def rebuild(self) -> torch.Tensor:
+    def rebuild(self, experts: slice = slice(None)) -> torch.Tensor:
         """[experts, short, long], in fp32."""
-        bases = replace(self.bases, pool=self.bases.pool.float())
-        result = bases.pool.new_empty(*self.coefficients.shape[:2], bases.pool.shape[-1])
-        for expert, (own, matrix) in enumerate(zip(self.coefficients, result, strict=True)):
-            torch.mm(own.float(), bases.rows(expert), out=matrix)
+        bases, chosen = self.bases, range(len(self.coefficients))[experts]
+        if bases.activation:  # every expert reads all of it
+            bases = replace(bases, pool=bases.pool.float())
+        shape = len(chosen), self.coefficients.shape[1], bases.pool.shape[-1]
+        result = bases.pool.new_empty(shape, dtype=torch.float32)
+        for expert, matrix in zip(chosen, result, strict=True):
+            torch.mm(self.coefficients[expert].float(), bases.rows(expert), out=matrix)
         return result
 
     def to(self, device: torch.device) -> "Factors":

@@ -65,7 +65,7 @@ class _Select(_Form):
     def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
         # Rows of one length in the metric give products of one size, which round well together.
         pool = self.joint.stored(self.pool) / self.pool.norm(dim=-1, keepdim=True)
-        return pool / pool.norm(dim=-1).mean(), self.usage.int()
+        return pool.div_(pool.norm(dim=-1).mean()), self.usage.int()
 
 
 class _Mix(_Form):
@@ -142,7 +142,8 @@ def _descend(form: _Form, steps: int, share: float, on_step: Callable[[], None])
     first, last = _MOMENTUM
     for step in range(steps):
         pace = share * min(1, (1 - step / steps) / _DECAY_SHARE)
-        gradient = _unit(form.gradient(pace))
+        gradient = form.gradient(pace)
+        gradient /= torch.linalg.vector_norm(gradient) + 1e-30
         kept = min(last, first + (last - first) * 2 * step / steps)
         momentum.mul_(kept).add_(gradient)
         direction = gradient.add_(momentum, alpha=kept)
@@ -150,6 +151,7 @@ def _descend(form: _Form, steps: int, share: float, on_step: Callable[[], None])
         for rows, move in pairs:
             even = _orthogonalised(move.flatten(0, 1), form.joint.dtype).view_as(rows)
             rows.sub_(even, alpha=_RATE * pace * rows.numel() ** 0.5)
+        del gradient, direction, pairs, move  # each is as large as the pool
         on_step()
 
 

@@ -17,7 +17,7 @@ class Joint:
         self.layers = layers
         first = layers[0]()
         self.experts, _, self.long = first.exact.shape
-        self.dtype, self.device = first.dtype, first.exact.device
+        self.dtype, self.device = first.dtype, first.device
         self._along_hidden = first.along_hidden
         self._colour, self._whiten = first.colour, first.whiten
         scales = torch.stack([layer().scale.mean() for layer in layers])

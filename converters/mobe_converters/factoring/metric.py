@@ -6,14 +6,15 @@ matrix reads, and of gradients on the side where it writes.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from mobe_converters.factoring.covariances import FewTokens, Tokens, are_few
 from mobe_converters.factoring.gating import SILU_GATING, Gating
 from mobe_converters.geometry import PROJECTIONS, Geometry
+from mobe_converters.stacks import Room, Stack
 
 LARGEST_COVARIANCE = 6144  # a side longer than this, such as a vocabulary, goes without one
 _TEMPERING = 0.5  # keeps a few tokens from dominating a covariance
@@ -48,17 +49,11 @@ class Metric:
 
     colour: torch.Tensor  # [hidden, hidden], symmetric
     whiten: torch.Tensor  # its inverse
-    hidden: torch.Tensor  # [experts, hidden, hidden]
-    neuron: torch.Tensor  # [experts, width, width]
+    hidden: Stack  # [experts, hidden, hidden]
+    neuron: Stack  # [experts, width, width]
     scale: torch.Tensor  # [experts]
     restoring: float  # how much of a fit's shrinkage to give back
-
-    def of_experts(self, experts: slice) -> "Metric":
-        hidden, neuron, scale = (each[experts] for each in (self.hidden, self.neuron, self.scale))
-        return replace(self, hidden=hidden, neuron=neuron, scale=scale)
-
-    def coloured_hidden(self) -> torch.Tensor:
-        return self.colour @ self.hidden.float() @ self.colour
+    dtype: torch.dtype  # of `hidden` and `neuron`
 
 
 def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Metric:
@@ -72,6 +67,7 @@ def uniform_metric(geometry: Geometry, device: torch.device, dtype: torch.dtype)
         neuron=neuron.expand(geometry.experts, -1, -1),
         scale=torch.ones(geometry.experts, device=device),
         restoring=0.0,
+        dtype=dtype,
     )
 
 
@@ -91,10 +87,9 @@ def _shares(importance: torch.Tensor) -> torch.Tensor:
     return tempered / (tempered.sum() + _TINY)
 
 
-def _covariance(vectors: torch.Tensor, energy: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """Of the vectors divided by the roots of their energies."""
-    scaled = vectors * (shares / (energy + _TINY)).sqrt().to(vectors.dtype)[:, None]
-    return (scaled.mT @ scaled).float()
+def _scales(energy: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """For vectors of these energies, so that each has its share of their covariance."""
+    return (shares / (energy + _TINY)).sqrt()
 
 
 def _trust(tokens: int, size: int) -> float:
@@ -102,36 +97,43 @@ def _trust(tokens: int, size: int) -> float:
     return tokens / (tokens + size / 8)
 
 
+def _layer_covariance(vectors: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+    """Of all the tokens, damped."""
+    size = vectors.shape[1]
+    result = torch.zeros(size, size, device=vectors.device)
+    for piece, shares in zip(vectors.split(4096), _shares(importance).split(4096), strict=True):
+        scaled = piece.float() * _scales(_energy(piece), shares)[:, None]
+        result.addmm_(scaled.mT, scaled)
+    diagonal = result.diagonal()
+    diagonal += _HIDDEN_DAMPING * diagonal.median().clamp(min=1e-3 / size)
+    return result
+
+
 class _HiddenSide:
     """Inputs or output gradients of a block, whitened by their covariance over the layer."""
 
     def __init__(self, vectors: torch.Tensor, importance: torch.Tensor, dtype: torch.dtype) -> None:
-        self.energy = _energy(vectors)
-        pieces = zip(
-            *(x.split(4096) for x in (vectors, self.energy, _shares(importance))), strict=True
-        )
-        size = vectors.shape[1]
-        layer = torch.zeros(size, size, device=vectors.device)
-        for piece, energy, shares in pieces:
-            layer += _covariance(piece.float(), energy, shares)
-        damping = _HIDDEN_DAMPING * layer.diagonal().median().clamp(min=1e-3 / size)
-        values, axes = torch.linalg.eigh(layer)
-        roots = (values.clamp(min=0) + damping).sqrt()
+        values, axes = torch.linalg.eigh(_layer_covariance(vectors, importance))
+        roots = values.clamp(min=1e-4 / len(values)).sqrt()
         self.colour = (axes * roots) @ axes.mT
         self.whiten = (axes / roots) @ axes.mT
-        self._vectors, self._dtype = vectors, dtype
+        self.energy, self._vectors = _energy(vectors), vectors
+        self._whitened = torch.mm(vectors.to(dtype), self.whiten.to(dtype))
+        self._experts: list[Tokens] = []
 
-    @cached_property
-    def _whitened(self) -> torch.Tensor:
-        return torch.mm(self._vectors.to(self._dtype), self.whiten.to(self._dtype))
-
-    def covariance(self, tokens: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+    def add_expert(self, tokens: torch.Tensor, importance: torch.Tensor) -> None:
         own = _OWN_HIDDEN_SHARE * _trust(len(tokens), len(self.colour))
-        result = _covariance(
-            self._whitened.index_select(0, tokens), self.energy[tokens], own * _shares(importance)
-        )
-        result.diagonal().add_(1 - own)
-        return result
+        scales = _scales(self.energy[tokens], own * _shares(importance))
+        self._experts.append(Tokens(tokens, scales, 1 - own))
+
+    def covariances(self, room: Room) -> Stack:
+        few = FewTokens(self._vectors, self._whitened, self._experts)
+        if are_few(sum(len(each.positions) for each in self._experts) / len(few), few.shape[1]):
+            return few
+        whole = room.empty(few.shape, self._whitened.dtype)
+        for expert, covariance in enumerate(few):
+            whole[expert] = covariance
+        return whole
 
 
 def _neuron_covariance(
@@ -139,7 +141,8 @@ def _neuron_covariance(
 ) -> torch.Tensor:
     size = vectors.shape[1]
     trust = _trust(len(vectors), size)
-    result = _covariance(vectors, energy, trust * _shares(importance))
+    scaled = vectors * _scales(energy, trust * _shares(importance)).to(vectors.dtype)[:, None]
+    result = (scaled.mT @ scaled).float()
     diagonal = result.diagonal() + (1 - trust) / size
     result *= _NEURON_CORRELATION
     result.diagonal().copy_(diagonal + _NEURON_DAMPING * diagonal.median().clamp(min=1e-3 / size))
@@ -147,7 +150,7 @@ def _neuron_covariance(
 
 
 def _routed(
-    trace: Trace, matrices: Mapping[str, torch.Tensor], dtype: torch.dtype, gating: Gating
+    trace: Trace, matrices: Mapping[str, Stack], dtype: torch.dtype, gating: Gating
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]]:
     """For each expert: its tokens, their routing weights, and their `Gating.vectors`."""
     for expert in range(len(matrices["gate"])):
@@ -161,8 +164,8 @@ def _routed(
 
 def first_order_costs(
     trace: Trace,
-    matrices: Mapping[str, torch.Tensor],
-    errors: Mapping[str, torch.Tensor],
+    matrices: Mapping[str, Stack],
+    errors: Mapping[str, Stack],
     dtype: torch.dtype,
     gating: Gating = SILU_GATING,
 ) -> dict[str, float]:
@@ -188,38 +191,34 @@ def _overall_importance(trace: Trace) -> torch.Tensor:
 def hidden_covariance(trace: Trace, projection: str) -> torch.Tensor:
     """H for the layer as a whole, which costs far less than one for each expert."""
     vectors = trace.gradient if projection == "down" else trace.hidden
-    colour = _HiddenSide(vectors, _overall_importance(trace), torch.float32).colour
-    return torch.mm(colour, colour)
+    return _layer_covariance(vectors, _overall_importance(trace))
 
 
 def measure_metrics(
-    trace: Trace,
-    matrices: Mapping[str, torch.Tensor],
-    dtype: torch.dtype,
-    gating: Gating = SILU_GATING,
+    trace: Trace, matrices: Mapping[str, Stack], dtype: torch.dtype, gating: Gating, room: Room
 ) -> dict[str, Metric]:
     """`matrices` are gate, up and down, each [experts, out, in]."""
-    experts, width, size = matrices["gate"].shape
-    empty = partial(trace.hidden.new_empty, dtype=dtype)
+    experts, width, _ = matrices["gate"].shape
     overall = _overall_importance(trace)
     # Gate and up read the same vectors, so they share one hidden covariance.
-    groups = [
-        (_HiddenSide(vectors, overall, dtype), names, empty((experts, size, size)))
+    sides = [
+        (_HiddenSide(vectors, overall, dtype), names)
         for vectors, names in ((trace.hidden, ("gate", "up")), (trace.gradient, ("down",)))
     ]
-    neuron = {name: empty((experts, width, width)) for name in matrices}
+    neuron = {name: room.empty((experts, width, width), dtype) for name in matrices}
     scale = {name: overall.new_empty(experts) for name in matrices}
     for expert, (tokens, weights, vectors) in enumerate(_routed(trace, matrices, dtype, gating)):
         routing = weights.square()
-        for side, names, hidden in groups:
+        for side, names in sides:
             energy = {name: _energy(vectors[name]) for name in names}
             importance = {name: routing * side.energy[tokens] * energy[name] for name in names}
-            hidden[expert] = side.covariance(tokens, torch.stack([*importance.values()]).sum(0))
+            side.add_expert(tokens, torch.stack([*importance.values()]).sum(0))
             for name in names:
                 neuron[name][expert] = _neuron_covariance(
                     vectors[name], energy[name], importance[name]
                 )
                 scale[name][expert] = _capped(importance[name], _SCALE_CAP).sum()
+    groups = [(side, names, side.covariances(room)) for side, names in sides]
     return {
         name: Metric(
             side.colour,
@@ -229,6 +228,7 @@ def measure_metrics(
             scale[name].clamp(min=_SCALE_FLOOR * scale[name].mean() + _TINY)
             / (2 * len(trace.hidden)),
             _RESTORING[name],
+            dtype,
         )
         for side, names, hidden in groups
         for name in names
@@ -249,9 +249,9 @@ def measure_linear_metric(
     """With no `gradients`, each input is already scaled by the size of its own."""
     energy = None if gradients is None else _energy(gradients)
     importance = _energy(inputs) * (1 if energy is None else energy)
-    colour = _HiddenSide(inputs, importance, dtype).colour
+    covariance = _layer_covariance(inputs, importance)[None]
     scale = _capped(importance, _SCALE_CAP).mean()[None] / 2
     if gradients is None or energy is None or gradients.shape[1] > LARGEST_COVARIANCE:
-        return LinearMetric((colour @ colour)[None], scale)
+        return LinearMetric(covariance, scale)
     outputs = _neuron_covariance(gradients.to(dtype), energy, importance)
-    return LinearMetric((colour @ colour)[None], scale, outputs[None])
+    return LinearMetric(covariance, scale, outputs[None])

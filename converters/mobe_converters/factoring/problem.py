@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from mobe_converters.factoring.covariances import times
 from mobe_converters.factoring.factors import Bases, Factors
 from mobe_converters.factoring.metric import Metric
 from mobe_converters.factoring.solve import RIDGE, factorised, ridge_solve
+from mobe_converters.stacks import Room, Stack, joined, runs
 
 _RESTORING_DAMPING = 0.015
 _CPU_GROUP_ELEMENTS = 2**21  # a group of experts whose temporaries stay in the cache
@@ -25,10 +27,9 @@ class Fit:
     relative_error: float
 
 
-def _groups(matrices: torch.Tensor) -> list[slice]:
-    limit = _GPU_GROUP_ELEMENTS if matrices.is_cuda else _CPU_GROUP_ELEMENTS
-    size = max(1, limit // matrices[0].numel())
-    return [slice(start, start + size) for start in range(0, len(matrices), size)]
+def _groups(matrices: Stack, device: torch.device) -> list[slice]:
+    limit = _GPU_GROUP_ELEMENTS if device.type == "cuda" else _CPU_GROUP_ELEMENTS
+    return runs(len(matrices), limit / matrices.shape[1:].numel())
 
 
 def top_rows(moment: torch.Tensor, rank: int) -> torch.Tensor:
@@ -39,13 +40,13 @@ def top_rows(moment: torch.Tensor, rank: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Problem:
-    """Whitened along the hidden axis. Every field is a tensor, so that it can wait on disk."""
+    """Whitened along the hidden axis. Every field is of tensors, so that it can wait on disk."""
 
-    exact: torch.Tensor  # [experts, short, long], fp32
-    weighted: torch.Tensor  # times G's root, so that the steps need no G
-    weighted_metric: torch.Tensor  # that times C
-    short_metric: torch.Tensor
-    long_metric: torch.Tensor
+    exact: Stack  # [experts, short, long], fp32
+    weighted: Stack  # times G's root, so that the steps need no G
+    weighted_metric: Stack  # that times C
+    short_metric: Stack
+    long_metric: Stack
     colour: torch.Tensor
     whiten: torch.Tensor
     scale: torch.Tensor
@@ -53,22 +54,22 @@ class Problem:
     total: torch.Tensor  # the loss of leaving the matrices out
 
     @classmethod
-    def of(cls, matrices: torch.Tensor, metric: Metric) -> "Problem":
+    def of(cls, matrices: Stack, metric: Metric, room: Room) -> "Problem":
         """`matrices` are [experts, width, hidden]."""
-        dtype, groups = metric.hidden.dtype, _groups(matrices)
-        exact = torch.cat([matrices[group].float() @ metric.colour for group in groups])
-        short_metric, long_metric = metric.neuron, metric.hidden
-        if matrices.shape[2] < matrices.shape[1]:
-            exact, short_metric, long_metric = exact.mT.contiguous(), long_metric, short_metric
-        shares = metric.scale / metric.scale.mean()
-        weighted = torch.empty_like(exact, dtype=dtype)
-        for group in groups:
+        dtype, (experts, width, hidden) = metric.dtype, matrices.shape
+        short_metric, long_metric = (metric.neuron, metric.hidden)[:: -1 if hidden < width else 1]
+        shape, shares = (experts, *sorted((width, hidden))), metric.scale / metric.scale.mean()
+        exact, energies = room.empty(shape, torch.float32), []
+        weighted, weighted_metric = room.empty(shape, dtype), room.empty(shape, dtype)
+        for group in _groups(matrices, room.device):
+            target = matrices[group].float() @ metric.colour
+            exact[group] = target = target.mT if hidden < width else target
             side = short_metric[group].to(torch.float32, copy=True)
             root = factorised(side, torch.linalg.cholesky_ex).mT
             root = (root * shares[group, None, None].sqrt()).to(dtype)
-            weighted[group] = root @ exact[group].to(dtype)
-        weighted_metric = weighted @ long_metric
-        energies = [(weighted[group] * weighted_metric[group]).float().sum() for group in groups]
+            weighted[group] = target = root @ target.to(dtype)
+            weighted_metric[group] = product = times(target, long_metric, group)
+            energies.append((target * product).float().sum())
         return cls(
             exact,
             weighted,
@@ -84,11 +85,15 @@ class Problem:
 
     @property
     def groups(self) -> list[slice]:
-        return _groups(self.exact)
+        return _groups(self.exact, self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.scale.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.weighted.dtype
+        return self.weighted[:0].dtype
 
     @property
     def along_hidden(self) -> bool:
@@ -97,34 +102,35 @@ class Problem:
 
     def moment(self) -> torch.Tensor:
         stacks = (self.weighted[group].flatten(0, 1) for group in self.groups)
-        zero = self.exact.new_zeros(())
+        zero = self.scale.new_zeros(())
         return sum(((stack.mT @ stack).float() for stack in stacks), zero)
 
     def _solve(
-        self, rows: torch.Tensor, target: torch.Tensor, group: slice
+        self, rows: torch.Tensor, target: Stack, group: slice
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The best A for these rows B, and B · C; in the type of `rows`."""
-        rows_metric = rows @ self.long_metric[group].to(rows.dtype)
+        rows_metric = times(rows, self.long_metric, group)
         products = target[group].to(rows.dtype) @ rows_metric.mT
         return ridge_solve(products, rows_metric @ rows.mT), rows_metric
 
     def _loss(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> float:
         residual = torch.baddbmm(self.exact[group].to(own.dtype), own, rows, alpha=-1)
         residual = residual.to(self.dtype)
-        product = (self.short_metric[group] @ residual) * (residual @ self.long_metric[group])
+        product = (self.short_metric[group] @ residual) * times(residual, self.long_metric, group)
         return float(product.float().sum((1, 2)) @ self.scale[group])
 
-    def rough_error(self, rank: int) -> torch.Tensor:
+    def rough_error(self, rank: int, room: Room) -> Stack:
         """With one basis and no steps: [experts, width, hidden]."""
         common = top_rows(self.moment(), rank).to(self.dtype)
         whiten = self.whiten.to(self.dtype)
-        errors = []
+        experts, *sides = self.exact.shape
+        errors = room.empty((experts, *sides[:: 1 if self.along_hidden else -1]), self.dtype)
         for group in self.groups:
             target = self.exact[group].to(self.dtype)
             rows = common.expand(len(target), -1, -1).contiguous()
             error = torch.baddbmm(target, self._solve(rows, self.exact, group)[0], rows, beta=-1)
-            errors.append((error if self.along_hidden else error.mT) @ whiten)
-        return torch.cat(errors)
+            errors[group] = (error if self.along_hidden else error.mT) @ whiten
+        return errors
 
     def gradient(self, rows: torch.Tensor, group: slice) -> torch.Tensor:
         """At these experts' whitened rows, in units of the mean `scale`."""
@@ -141,7 +147,7 @@ class Problem:
         """
         # In fp32: a gate's outputs share one strong direction, and bf16 would lose all the others.
         target = self.exact[group]
-        target_metric = target @ self.long_metric[group].float()
+        target_metric = times(target, self.long_metric, group)
         gram = target_metric @ target.mT
         lost = torch.baddbmm(gram, own, rows @ target_metric.mT, alpha=-1)
         diagonal = gram.diagonal(dim1=1, dim2=2)
@@ -151,21 +157,22 @@ class Problem:
 
     def complete(self, bases: Bases) -> Fit:
         """Solves A against the pool as it is stored. The factors are on the CPU, in its type."""
-        placed = bases.to(self.exact.device)
+        placed = bases.to(self.device)
         # Whitening a small pool once is cheaper than whitening each expert's rows.
         at_once = not bases.activation and len(bases.pool) < bases.usage.numel()
         if self.along_hidden and at_once:
             placed = replace(placed, pool=placed.pool.float() @ self.colour)
-        coefficients, loss = [], 0.0
-        for group in self.groups:
+        losses = []
+
+        def solved(group: slice) -> list[torch.Tensor]:
             rows = placed.rows(group)
             if self.along_hidden and not at_once:
                 rows = rows @ self.colour
             own = self._solve(rows, self.exact, group)[0]
             if self.restoring:
                 own = self._restored(own, rows, group)
-            loss += self._loss(own, rows, group)
-            own = own if self.along_hidden else self.whiten @ own
-            coefficients.append(own.to(bases.pool.dtype).cpu())
-        factors = Factors(torch.cat(coefficients), bases.to(torch.device("cpu")))
-        return Fit(factors, loss, loss / float(self.total))
+            losses.append(self._loss(own, rows, group))
+            return [(own if self.along_hidden else self.whiten @ own).to("cpu", bases.pool.dtype)]
+
+        factors = Factors(joined(self.groups, solved)[0], bases.to(torch.device("cpu")))
+        return Fit(factors, sum(losses), sum(losses) / float(self.total))

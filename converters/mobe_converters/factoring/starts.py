@@ -29,7 +29,7 @@ def _blocks(bases: torch.Tensor, shape: FactorShape) -> torch.Tensor:
 
 
 def _noisy(pool: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return pool + _NOISE * torch.randn(pool.shape, generator=generator).to(pool.device)
+    return torch.randn(pool.shape, generator=generator).to(pool.device).mul_(_NOISE).add_(pool)
 
 
 def dealt(joint: Joint, shape: FactorShape, generator: torch.Generator) -> Start:

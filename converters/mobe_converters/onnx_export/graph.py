@@ -95,6 +95,7 @@ class ModelGraph(Nodes):
         overload: str,
         inputs: Sequence[ir.Value | None],
         size: int,
+        /,
         **rest: object,
     ) -> ir.Value:
         output = self.op(

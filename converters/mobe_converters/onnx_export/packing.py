@@ -21,6 +21,7 @@ from mobe_converters.factoring.factors import Factors
 from mobe_converters.options import DTYPES
 from mobe_converters.quantising.grid import Rounded, padded
 from mobe_converters.quantising.rounding import round_matrices
+from mobe_converters.stacks import Room, Stack, joined
 from mobe_runtime.contract import TILE
 
 # A code's fields, from its lowest bits. A field of n bits takes n of a tile's planes.
@@ -66,6 +67,23 @@ def pack_rounded(matrix: Rounded) -> Packed:
     return Packed(torch.cat(planes, -3), scale, f"int{matrix.bits}")
 
 
+def _by_groups(shape: torch.Size, pack_group: Callable[[slice], Packed]) -> Packed:
+    """Of a stack of that shape."""
+    encodings = set()
+
+    def parts(group: slice) -> list[torch.Tensor]:
+        packed = pack_group(group)
+        encodings.add(packed.encoding)
+        return [each for each in (packed.weight, packed.scale) if each is not None]
+
+    weight, *scale = joined(Room().groups(shape), parts)
+    return Packed(weight, scale[0] if scale else None, encodings.pop())
+
+
+def _pack_stack(stack: Stack, encoding: str) -> Packed:
+    return _by_groups(stack.shape, lambda group: pack(stack[group], encoding))
+
+
 def pack(matrix: torch.Tensor, encoding: str) -> Packed:
     """Each weight goes to its nearest value."""
     if bits := integer_bits(encoding):
@@ -74,15 +92,13 @@ def pack(matrix: torch.Tensor, encoding: str) -> Packed:
     return Packed(_tiled(padded(padded(matrix.to(float_dtype(encoding)), -1), -2)), None, encoding)
 
 
-def pack_projection(
-    stored: torch.Tensor | Factors, pool_first: bool, encoding: str
-) -> PackedProjection:
-    if isinstance(stored, torch.Tensor):
-        return PackedProjection(pack(stored, encoding))
+def pack_projection(stored: Stack | Factors, pool_first: bool, encoding: str) -> PackedProjection:
+    if not isinstance(stored, Factors):
+        return PackedProjection(_pack_stack(stored, encoding))
     own, pool = stored.matrices(pool_first)
     bases = stored.bases
     return PackedProjection(
-        pack(own, encoding), partial(pack, pool, encoding), bases.usage, bases.activation
+        _pack_stack(own, encoding), partial(pack, pool, encoding), bases.usage, bases.activation
     )
 
 
@@ -110,7 +126,10 @@ class Packer:
         checkpoint, name = self._checkpoint, matrix_name(layer, projection)
         shape = checkpoint.factor_shapes.get(name)
         if isinstance(checkpoint, RoundedCheckpoint):
-            packed = PackedProjection(pack_rounded(checkpoint.rounded(layer, name)))
+            own = checkpoint.rounded(layer, name)
+            packed = PackedProjection(
+                _by_groups(own.codes.shape, lambda group: pack_rounded(own.part(group)))
+            )
             if shape:
                 pool = partial(_pack_pool, checkpoint, name)
                 packed = PackedProjection(

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint
-from mobe_converters.checkpoints.mobe import FactoredCheckpoint
+from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.names import matrix_place
 from mobe_converters.devices import float_dtype
 from mobe_converters.factoring.factors import FactorShape
@@ -68,7 +67,7 @@ class Plan:
 class Planner:
     """With no prices it still knows sizes, which is enough to refuse what cannot be met."""
 
-    def __init__(self, source: Checkpoint, options: CompressOptions | None = None) -> None:
+    def __init__(self, source: Architecture, options: CompressOptions | None = None) -> None:
         options = options or CompressOptions()
         self._source, self._fit_loss = source, 1.0
         self.matrices = {matrix.name: matrix for matrix in matrices(source)}
@@ -89,7 +88,7 @@ class Planner:
             options.rank,
             options.mix_activation,
         )
-        self._is_factored = isinstance(source, FactoredCheckpoint)
+        self._is_factored = source.is_factored
         self._given: Mapping[str, FactorShape] | None = None
         if self._is_factored:
             self._given = source.factor_shapes

@@ -10,6 +10,7 @@ from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.options import EFFORTS
 from mobe_converters.quantising.experts import weighting
 from mobe_converters.quantising.rounding import Weighting, loss_per_distortion
+from mobe_converters.stacks import Stack
 
 _PRICING_TOKENS = 10_240  # for each expert, at most
 _FITTED_SHARE = 0.6  # of those; the rest judge the fit
@@ -28,6 +29,11 @@ def _most_tokens(geometry: Geometry) -> int:
     return _PRICING_TOKENS * geometry.experts // geometry.top_k
 
 
+def rough_tokens(geometry: Geometry, tokens: int) -> int:
+    """Of so many, those that the rough fit sees."""
+    return int(_FITTED_SHARE * min(tokens, _most_tokens(geometry)))
+
+
 def expert_prices(layer: ExpertLayer, rank: int | None) -> dict[str, Price]:
     """A rough fit is judged on tokens that it has not seen. None prices only rounding.
 
@@ -35,9 +41,11 @@ def expert_prices(layer: ExpertLayer, rank: int | None) -> dict[str, Price]:
     """
     geometry, trace = layer.geometry, layer.trace
     tokens = min(len(trace.hidden), _most_tokens(geometry)) if trace else 0
-    fitted = int(_FITTED_SHARE * tokens)
+    fitted = rough_tokens(geometry, tokens)
     seen = layer.on_tokens(slice(fitted))
-    errors = {name: seen.problem(name).rough_error(rank) for name in PROJECTIONS} if rank else {}
+    errors = {}
+    if rank:
+        errors = {name: seen.problem(name).rough_error(rank, layer.room) for name in PROJECTIONS}
     if not trace:
         return {
             name: Price(1.0, _energy(errors[name]) / (_energy(stack) + 1e-30) if rank else 0.0)
@@ -47,17 +55,17 @@ def expert_prices(layer: ExpertLayer, rank: int | None) -> dict[str, Price]:
     if errors:
         unseen = trace.part(slice(fitted, tokens))
         factoring = first_order_costs(unseen, layer.matrices, errors, layer.dtype, layer.gating)
-    prices = {}
+    prices, sampled = {}, range(0, geometry.experts, max(1, geometry.experts // _SAMPLED_EXPERTS))
     for name, metric in seen.metrics.items():
-        sampled = slice(None, None, max(1, geometry.experts // _SAMPLED_EXPERTS))
-        sample = metric.of_experts(sampled)
-        losses = loss_per_distortion(layer.matrices[name][sampled], weighting(sample, name))
-        rounding = losses @ (sample.scale / sample.scale.sum()) * metric.scale.sum()
+        stack, whole, scale = layer.matrices[name], weighting(metric, name), metric.scale[sampled]
+        ones = (slice(expert, expert + 1) for expert in sampled)
+        losses = torch.cat([loss_per_distortion(stack[one], whole.of(one)) for one in ones])
+        rounding = losses @ (scale / scale.sum()) * metric.scale.sum()
         prices[name] = Price(float(rounding), factoring[name])
     return prices
 
 
-def _energy(stack: torch.Tensor) -> float:
+def _energy(stack: Stack) -> float:
     return sum(float(matrix.float().square().sum()) for matrix in stack)
 
 
@@ -81,6 +89,6 @@ def fit_loss(geometry: Geometry, priced_tokens: int, fitted_tokens: int, steps: 
 
     ratio = 1.0
     if priced_tokens:
-        rough = _FITTED_SHARE * min(priced_tokens, _most_tokens(geometry))
+        rough = rough_tokens(geometry, priced_tokens)
         ratio = 1.19 * overfitting(fitted_tokens) / overfitting(rough) ** 0.65
     return float(ratio * (EFFORTS["standard"].steps / steps) ** 0.18)

@@ -116,7 +116,8 @@ def latent_bytes(source: Architecture, bits: int) -> int:
     return len(source.layers) * (keys + _packed_bytes(heads, config.v_head_dim, rank, bits))
 
 
-def graph_bytes(source: Checkpoint) -> int:
-    """At most, of the .onnx file."""
-    metadata = sum(len(text.encode()) for text in read_metadata(source).to_properties().values())
+def graph_bytes(source: Architecture) -> int:
+    """At most, of the .onnx file. Only a checkpoint knows its tokenizer."""
+    texts = read_metadata(source).to_properties() if isinstance(source, Checkpoint) else {}
+    metadata = sum(len(text.encode()) for text in texts.values())
     return metadata + _GRAPH_BYTES + _GRAPH_BYTES_PER_LAYER * len(source.layers)

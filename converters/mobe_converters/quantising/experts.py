@@ -1,18 +1,21 @@
 """Rounds one projection of a layer's experts, whole or factored.
 
-Results are laid out as `Factors.matrices` lays them out. A `Weighting` called `whole` is that of
+Results are laid out as `Factors.matrices` lays them out. `Weightings` called `whole` are those of
 the matrices which the factors stand for.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
+from mobe_converters.factoring.covariances import coloured
 from mobe_converters.factoring.factors import Factors, pool_blocks
 from mobe_converters.factoring.metric import LARGEST_COVARIANCE, Metric
 from mobe_converters.factoring.solve import ridge_solve
 from mobe_converters.quantising.grid import Rounded
 from mobe_converters.quantising.rounding import Weighting, round_matrices
+from mobe_converters.stacks import Room, Stack, joined
 from mobe_runtime.contract import TILE
 
 
@@ -22,12 +25,43 @@ class Widths:
     pool: int = 8
 
 
-def weighting(metric: Metric, projection: str) -> Weighting:
-    sides = metric.coloured_hidden(), metric.neuron
-    return Weighting(*(sides[::-1] if projection == "down" else sides))
+@dataclass(frozen=True)
+class Weightings:
+    """A `Weighting` for each of a layer's experts."""
+
+    inputs: Stack | None = None
+    outputs: Stack | None = None
+
+    def of(self, experts: slice) -> Weighting:
+        return Weighting(*(None if side is None else side[experts] for side in vars(self).values()))
 
 
-def _short_and_long(factors: Factors, pool_first: bool, whole: Weighting) -> list[torch.Tensor]:
+def weighting(metric: Metric, projection: str) -> Weightings:
+    sides = coloured(metric.hidden, metric.colour), metric.neuron
+    return Weightings(*(sides[::-1] if projection == "down" else sides))
+
+
+def _by_groups(
+    experts: int, side: int, bits: int, room: Room, round_group: Callable[[slice], Rounded]
+) -> Rounded:
+    """`side` is that of the largest matrix that an expert needs."""
+
+    def parts(group: slice) -> list[torch.Tensor]:
+        rounded = round_group(group)
+        return [rounded.codes.cpu(), rounded.scale.cpu()]
+
+    codes, scale = joined(room.groups((experts, side, side)), parts)
+    return Rounded(codes, scale, bits)
+
+
+def round_whole(matrices: Stack, bits: int, whole: Weightings, room: Room) -> Rounded:
+    def round_group(group: slice) -> Rounded:
+        return round_matrices(matrices[group].to(room.device), bits, whole.of(group))
+
+    return _by_groups(len(matrices), max(matrices.shape[1:]), bits, room, round_group)
+
+
+def _short_and_long(factors: Factors, pool_first: bool, whole: Weightings) -> list[Stack]:
     own = factors.coefficients
     sides = (whole.outputs, whole.inputs) if pool_first else (whole.inputs, whole.outputs)
     return [
@@ -46,7 +80,7 @@ def _round(
 
 
 def pool_metric(
-    factors: Factors, pool_first: bool, whole: Weighting, scale: torch.Tensor
+    factors: Factors, pool_first: bool, whole: Weightings, scale: torch.Tensor
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
     """Over the rows of a pool that only these experts use, and over its columns."""
     tiled, (short, long) = factors.tiled(), _short_and_long(factors, pool_first, whole)
@@ -57,29 +91,36 @@ def pool_metric(
         rows = torch.arange(size, device=scale.device).view(-1, TILE)[tiled.bases.usage].flatten(1)
         for mine, own, side, share in zip(rows, tiled.coefficients, short, shares, strict=True):
             uses[0, mine[:, None], mine] += share * own.float().mT @ (side.float() @ own.float())
-    return uses, torch.einsum("e,eij->ij", shares, long.float())[None]
+    columns = scale.new_zeros(1, *long.shape[1:])
+    for side, share in zip(long, shares, strict=True):
+        columns.addcmul_(side, share)
+    return uses, columns
 
 
 def round_pool(
     factors: Factors, pool_first: bool, bits: int, *metric: torch.Tensor | None
 ) -> Rounded:
-    pool = factors.tiled().bases.pool.flatten(0, 1).float()
+    pool = factors.tiled().bases.pool.flatten(0, 1)
     return _round(pool[None], pool_first, bits, *metric).single()
 
 
 def round_coefficients(
-    factors: Factors, pool_first: bool, bits: int, whole: Weighting, pool: Rounded
+    factors: Factors, pool_first: bool, bits: int, whole: Weightings, pool: Rounded, room: Room
 ) -> Rounded:
     """They are first solved again, against the rounded pool."""
     tiled, (short, long) = factors.tiled(), _short_and_long(factors, pool_first, whole)
-    own = tiled.coefficients.to(torch.float32, copy=True)
     rounded = replace(tiled.bases, pool=pool_blocks(pool.values(), pool_first, long.shape[1]))
-    grams = own.new_empty(len(own), own.shape[2], own.shape[2])
-    for expert in range(len(own)):
-        kept = rounded.rows(expert)
-        kept_metric = kept @ long[expert].float()
-        grams[expert] = kept_metric @ kept.mT
-        # Solving for the change leaves the coefficients clear of the ridge.
-        missed = own[expert] @ ((tiled.bases.rows(expert) - kept) @ kept_metric.mT)
-        own[expert] += ridge_solve(missed[None], grams[expert][None])[0]
-    return _round(own, pool_first, bits, short, grams)
+
+    def round_group(group: slice) -> Rounded:
+        own = tiled.coefficients[group].to(torch.float32, copy=True)
+        grams = own.new_empty(len(own), own.shape[2], own.shape[2])
+        for expert, mine, gram in zip(range(group.start, group.stop), own, grams, strict=True):
+            kept = rounded.rows(expert)
+            kept_metric = kept @ long[expert].float()
+            torch.mm(kept_metric, kept.mT, out=gram)
+            # Solving for the change leaves the coefficients clear of the ridge.
+            missed = mine @ ((tiled.bases.rows(expert) - kept) @ kept_metric.mT)
+            mine += ridge_solve(missed[None], gram[None])[0]
+        return _round(own, pool_first, bits, short[group], grams)
+
+    return _by_groups(len(short), short.shape[1], bits, room, round_group)

@@ -11,12 +11,14 @@ from functools import cache
 import torch
 from torch.nn import functional
 
+from mobe_converters.stacks import joined, runs
 from mobe_runtime.contract import TILE
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZE = 256  # columns that share a scale
 ZERO_POINT = 128
 LARGEST_LEVEL = 127
+_PIECE_ELEMENTS = 2**25
 
 
 def padded(tensor: torch.Tensor, axis: int) -> torch.Tensor:
@@ -83,6 +85,15 @@ class Rounded:
 
     def values(self) -> torch.Tensor:
         """In fp32, and turned back."""
-        levels = grid(self.bits).levels.to(self.codes.device)[self.codes.int()]
-        scale = self.scale.float().repeat_interleave(GROUP_SIZE, -1)
-        return rotated(levels.mul_(scale[..., : levels.shape[-1]]))
+        table, columns = grid(self.bits).levels.to(self.codes.device), self.codes.shape[-1]
+        codes, scales = self.codes.reshape(-1, columns), self.scale.flatten(0, -2)
+
+        def piece(rows: slice) -> list[torch.Tensor]:
+            scale = scales[rows].float().repeat_interleave(GROUP_SIZE, -1)[:, :columns]
+            return [rotated(table[codes[rows].int()].mul_(scale))]
+
+        return joined(runs(len(codes), _PIECE_ELEMENTS / columns), piece)[0].view(self.codes.shape)
+
+    def part(self, chosen: slice) -> "Rounded":
+        """Along the first axis."""
+        return Rounded(self.codes[chosen], self.scale[chosen], self.bits)

@@ -25,7 +25,7 @@ _BANDS = 16
 _DAMPING = 1e-3  # of the diagonal; covariances come damped, so this only guards the arithmetic
 # Scales to try: 0 suits the group's variance, and 1 its largest weight.
 _PEAK_SHARES = (-0.25, 0.0, 0.25, 0.5, 1.0)
-_PIECE_ELEMENTS = 2**21  # so that temporaries stay small
+_PIECE_ELEMENTS = {"cpu": 2**21, "cuda": 2**27}  # so that temporaries stay small
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,10 @@ def _upper_root(covariance: torch.Tensor, rotate: bool) -> torch.Tensor:
     """R with R · Rᵀ the covariance, padded to whole tiles."""
     covariance = padded(padded(covariance.float(), -1), -2)
     if rotate:
-        covariance = rotated(rotated(covariance).mT)
+        covariance = rotated(covariance)
+        covariance = rotated(covariance.mT)
     flipped = covariance.flip(1, 2)
+    del covariance
     diagonal = flipped.diagonal(dim1=1, dim2=2)
     diagonal += _DAMPING * (diagonal + diagonal.median(1, keepdim=True).values) + 1e-30
     return factorised(flipped, torch.linalg.cholesky_ex).flip(1, 2)
@@ -176,7 +178,7 @@ def round_matrices(
     count, rows, columns = matrices.shape
     feedback = None if weighting.inputs is None else _feedback(weighting.inputs)
     if weighting.outputs is None:
-        height = max(TILE, _PIECE_ELEMENTS // (count * columns))
+        height = max(TILE, _PIECE_ELEMENTS[matrices.device.type] // (count * columns))
         bands, root = [slice(start, start + height) for start in range(0, rows, height)], None
     else:
         bands, root = _bands(rows), _upper_root(weighting.outputs, rotate=False)

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.files import write_tensors
 from mobe_converters.progress import SILENT, Progress
+from mobe_converters.team import Team
 from mobe_converters.tuning.network import Network
 from mobe_converters.tuning.text import Text
 from mobe_converters.tuning.writing import write_text, writer
@@ -25,10 +26,10 @@ class Lessons:
         self.text, self._teacher, self._folder = text, teacher, folder
 
     @staticmethod
-    def disk_bytes(text: Text, teacher: Checkpoint) -> int:
-        each_token = teacher.geometry.hidden * _STORED.itemsize + text.windows.itemsize
-        int8_writer = int(1.1 * teacher.parameters) if text.is_written else 0
-        return text.windows.numel() * each_token + int8_writer
+    def disk_bytes(teacher: Architecture, tokens: int, is_written: bool) -> int:
+        each_token = teacher.geometry.hidden * _STORED.itemsize + torch.long.itemsize
+        int8_writer = int(1.1 * teacher.parameters) if is_written else 0
+        return tokens * each_token + int8_writer
 
     def _path(self, chunk: int) -> Path:
         return self._folder / f"lessons-{chunk}.safetensors"
@@ -38,11 +39,13 @@ class Lessons:
             raise MobeError("The teacher's numbers overflow. Check its weights.")
         write_tensors(self._path(chunk), {"tokens": tokens, "states": states.to(_STORED)})
 
-    def prepare(self, progress: Progress) -> None:
-        """Resumes from the chunks that the folder holds."""
-        chunks = enumerate(self.text.windows.split(_CHUNK))
+    def prepare(self, team: Team, progress: Progress) -> None:
+        """Resumes from the chunks that the folder holds. Writing takes all of one CPU's cores."""
+        every = [*enumerate(self.text.windows.split(_CHUNK))]
+        chunks = every * team.leads if self.text.is_written else team.share(every)
         waiting = {number: chunk for number, chunk in chunks if not self._path(number).exists()}
-        total, left = self.text.windows.numel(), sum(map(torch.numel, waiting.values()))
+        total = sum(chunk.numel() for _, chunk in chunks)
+        left = sum(map(torch.numel, waiting.values()))
         progress.start("Writing text" if self.text.is_written else "Teaching", total, total - left)
         if not self.text.is_written:
             for number, windows in waiting.items():
@@ -50,6 +53,7 @@ class Lessons:
         elif waiting:
             self._write(waiting, progress)
         self._teacher.release_layers()
+        team.wait()
 
     def _write(self, chunks: dict[int, torch.Tensor], progress: Progress) -> None:
         """The writer's own states serve for training. Validation gets the unrounded teacher's."""

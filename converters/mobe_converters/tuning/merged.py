@@ -11,6 +11,7 @@ from mobe_converters.checkpoints.names import matrix_place
 from mobe_converters.checkpoints.rounded import RoundedCheckpoint
 from mobe_converters.factoring.factors import Factors
 from mobe_converters.quantising.grid import Rounded
+from mobe_converters.stacks import Lazy, Stack
 from mobe_converters.tuning.adjustments import Adjustments
 
 
@@ -35,11 +36,12 @@ class MergedCheckpoint(DerivedCheckpoint):
     def usage(self, matrix: str) -> torch.Tensor:
         return self._base.usage(matrix)
 
-    def experts(self, layer: int, projection: str) -> torch.Tensor | Factors:
+    def experts(self, layer: int, projection: str) -> Stack | Factors:
         stored = self._base.experts(layer, projection)
         own, pool = self._adjustments.expert_gains(layer, projection)
-        if isinstance(stored, torch.Tensor):
-            return self._stored(_scaled(stored, own[..., None]))
+        if not isinstance(stored, Factors):
+            gains = own[..., None]
+            return Lazy(stored.shape, lambda each: self._stored(_scaled(stored[each], gains[each])))
         bases = replace(stored.bases, pool=_scaled(stored.bases.pool, pool))
         return Factors(_scaled(stored.coefficients, own[..., None]), bases)
 
@@ -55,8 +57,11 @@ class MergedRounded(RoundedCheckpoint):
     """Its codes stay as they were."""
 
     def __init__(self, base: RoundedCheckpoint, adjustments: Adjustments) -> None:
-        super().__init__(MergedCheckpoint(base.exact, adjustments), base.rounded_folder)
-        self._adjustments = adjustments
+        super().__init__(base, base.factor_shapes, base.rounded_folder)
+        self._adjustments, self._exact = adjustments, MergedCheckpoint(base, adjustments)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return super().tensor(name) if name in self._places else self._exact.tensor(name)
 
     def rounded(self, layer: int | None, name: str) -> Rounded:
         matrix = super().rounded(layer, name)

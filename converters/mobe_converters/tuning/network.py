@@ -14,7 +14,9 @@ from mobe_converters.checkpoints.checkpoint import Checkpoint, Tensors
 from mobe_converters.checkpoints.names import HEAD_BIAS, layer_prefix
 from mobe_converters.devices import memory_bytes
 from mobe_converters.layerwise import module_weights
+from mobe_converters.team import Team
 from mobe_converters.tuning.experts import Experts
+from mobe_converters.tuning.sharding import ShardedLayer
 
 # From a layer's tensors, or for None the rest, to those that it should run with.
 Adjust = Callable[[int | None, Tensors], Tensors]
@@ -22,11 +24,11 @@ Adjust = Callable[[int | None, Tensors], Tensors]
 _USABLE_MEMORY = 0.6
 
 
-def choose_memory(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, batch_tokens: int
-) -> str:
+def choose_memory(checkpoint: Checkpoint, team: Team, dtype: torch.dtype, batch_tokens: int) -> str:
     """The fastest of `MEMORY_MODES` that fits."""
-    geometry, room = checkpoint.geometry, _USABLE_MEMORY * memory_bytes(device) / dtype.itemsize
+    geometry = checkpoint.geometry
+    devices = team.size if team.device.type == "cuda" else 1  # ranks may share one host
+    room = _USABLE_MEMORY * memory_bytes(team.device) * devices / dtype.itemsize
     kept = geometry.top_k * (geometry.hidden + 2 * geometry.width) + 16 * geometry.hidden
     if checkpoint.original_parameters + kept * batch_tokens * len(checkpoint.layers) <= room:
         return "whole"
@@ -40,12 +42,11 @@ class _Layer(nn.Module):
 
 
 class Network:
-    """Every mode of `memory` computes the same numbers."""
+    """Every mode of `memory` computes the same numbers. A team shards the weights that it holds."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, memory: str
-    ) -> None:
-        self.checkpoint, self.device = checkpoint, device
+    def __init__(self, checkpoint: Checkpoint, team: Team, dtype: torch.dtype, memory: str) -> None:
+        device = team.device
+        self.checkpoint, self.team, self.device = checkpoint, team, device
         self.adjust: Adjust = lambda _, tensors: tensors
         self._recomputes = memory != "whole"
         read = partial(_read, checkpoint, device, dtype)
@@ -58,21 +59,26 @@ class Network:
         self._model, self._layers = model.model, model.model.layers
         self._model.rotary_emb.to(device)
         self._model.layers = nn.ModuleList(
-            _Layer(partial(self._layer, layer)) for layer in checkpoint.layers
+            ShardedLayer(read(layer), partial(self._layer, layer), team)
+            if team.size > 1 and memory != "blockwise"
+            else _Layer(partial(self._layer, layer, partial(self._weights, layer)))
+            for layer in checkpoint.layers
         )
 
     def release_layers(self) -> None:
         self._weights.cache_clear()
 
-    def _run(self, layer: int, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
-        tensors = _under(layer_prefix(layer), self.adjust(layer, self._weights(layer)))
-        output: torch.Tensor = functional_call(self._layers[layer], tensors, hidden, arguments)
-        return output
+    def _layer(
+        self, layer: int, weights: Callable[[], Tensors], hidden: torch.Tensor, **arguments: Any
+    ) -> torch.Tensor:
+        def run(hidden: torch.Tensor) -> Any:
+            tensors = _under(layer_prefix(layer), self.adjust(layer, weights()))
+            return functional_call(self._layers[layer], tensors, hidden, arguments)
 
-    def _layer(self, layer: int, hidden: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        if not self._recomputes or not torch.is_grad_enabled():
-            return self._run(layer, hidden, arguments)
-        output: torch.Tensor = recomputed(self._run, layer, hidden, arguments, use_reentrant=False)
+        recomputes = self._recomputes and torch.is_grad_enabled()
+        output: torch.Tensor = (
+            recomputed(run, hidden, use_reentrant=False) if recomputes else run(hidden)
+        )
         return output
 
     def states(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,19 @@
 """The optimiser's loop, which resumes exactly and keeps the best state on validation text."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 
 from mobe_converters.checkpoints.checkpoint import Tensors
 from mobe_converters.files import write_tensors
 from mobe_converters.options import TuningOptions
 from mobe_converters.progress import Progress
 from mobe_converters.reports import TuningPoint
+from mobe_converters.team import Team
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.lessons import Lessons
 from mobe_converters.tuning.losses import LOSS_FUNCTIONS, kl
@@ -29,14 +32,20 @@ _VALIDATION_BATCH = 8
 _SAVE_STEPS = 16
 
 
+def _own_part(windows: Sequence[int], team: Team) -> tuple[Sequence[int], int]:
+    """With its weight. A rank that is left out still runs, since the others need its shards."""
+    own = team.share(windows)
+    return (own, 1) if own else (windows[:1], 0)
+
+
 def validation_kl(student: Network, lessons: Lessons) -> float:
-    windows, total = lessons.text.validation, 0.0
+    windows, total = lessons.text.validation, torch.zeros(1, dtype=torch.float64)
     for first in range(0, len(windows), _VALIDATION_BATCH):
-        batch = windows[first : first + _VALIDATION_BATCH]
+        batch, weight = _own_part(windows[first : first + _VALIDATION_BATCH], student.team)
         tokens = lessons.tokens(batch)
         for window, row, states in zip(batch, tokens, student.states(tokens), strict=True):
-            total += float(kl(student.logits(states), lessons.logits(window), row))
-    return max(total / len(windows), 0.0)
+            total += weight * float(kl(student.logits(states), lessons.logits(window), row))
+    return max(float(student.team.total(total)) / len(windows), 0.0)
 
 
 class Training:
@@ -68,7 +77,7 @@ class Training:
             self._step(self._batches[step - 1], self._rate(step))
             if step in marks:
                 self._validate(step, progress)
-            if step in marks or step % _SAVE_STEPS == 0:
+            if self._student.team.leads and (step in marks or step % _SAVE_STEPS == 0):
                 self._save(step)
             progress.advance()
         for name, parameter in self._parameters.items():
@@ -84,15 +93,23 @@ class Training:
 
     def _step(self, windows: list[int], rate: float) -> None:
         student, loss = self._student, LOSS_FUNCTIONS[self._options.loss]
-        tokens = self._lessons.tokens(windows)
+        own, weight = _own_part(windows, student.team)
+        tokens = self._lessons.tokens(own)
         with torch.enable_grad():
             states = student.states(tokens)
             # A window's logits at a time: they are larger than all the rest.
             cut = states.detach().requires_grad_()
-            for row, window in enumerate(windows):
+            for row, window in enumerate(own):
                 value = loss(student.logits(cut[row]), self._lessons.logits(window), tokens[row])
-                (value / len(windows)).backward()
+                (weight * value / len(windows)).backward()
             states.backward(cut.grad)
+        if student.team.size > 1:
+            gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
+            summed = student.team.total(parameters_to_vector(gradients))
+            for gradient, part in zip(
+                gradients, summed.split([*map(torch.numel, gradients)]), strict=True
+            ):
+                gradient.copy_(part.view_as(gradient))
         if torch.nn.utils.clip_grad_norm_(self._parameters.values(), _CLIP).isfinite():
             self._optimiser.param_groups[0]["lr"] = rate
             self._optimiser.step()

@@ -1,0 +1,49 @@
+"""What `convert` says before it starts."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+import mobe_export
+from mobe_converters import needs
+from mobe_converters.files import folder_bytes
+from mobe_export import MobeError
+from tests import tiny
+from tests.progress import Recorder
+
+pytestmark = pytest.mark.usefixtures("few_tokens")
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "int8"}, {"single_pass": True}])
+def test_a_conversion_stays_within_its_plan(options, tmp_path):
+    source, work = tiny.save(tmp_path / "source", num_hidden_layers=4), tmp_path / "work"
+    arguments, sizes = {"effort": "fast", "work_dir": work, **options}, []
+    plan = mobe_export.estimate(source, tmp_path / "model.onnx", **arguments)
+    progress = Recorder()
+    progress.advance = lambda *_: sizes.append(folder_bytes(work))
+    report = mobe_export.convert(source, tmp_path / "model.onnx", progress=progress, **arguments)
+    assert (plan.parameters, plan.source_bytes) == (report.parameters, report.source_bytes)
+    assert 0.8 * plan.output_bytes < report.output_bytes <= plan.output_bytes
+    assert 0.4 * plan.work_bytes < max(sizes) <= plan.work_bytes
+    assert any(note.startswith("Time") for note in progress.notes)
+
+
+@pytest.mark.parametrize("lacking", ["memory", "disk"])
+def test_what_cannot_fit_is_refused_before_any_work(lacking, granite, monkeypatch, tmp_path):
+    if lacking == "memory":
+        monkeypatch.setattr(needs, "memory_bytes", lambda _: 10**9)
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**5))
+    (shortfall,) = mobe_export.estimate(granite, tmp_path / "model.onnx").shortfalls
+    assert shortfall.startswith(f"Not enough {lacking}")
+    progress = Recorder()
+    with pytest.raises(MobeError, match=f"Not enough {lacking}"):
+        mobe_export.convert(granite, tmp_path / "model.onnx", progress=progress)
+    assert not progress.resumed and not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("option", [{"max_size": "1MB"}, {"share_bases": "global"}])
+def test_a_single_pass_refuses_what_needs_every_layer(option, granite, tmp_path):
+    with pytest.raises(MobeError, match="--single-pass drops each layer"):
+        mobe_export.convert(granite, tmp_path / "model.onnx", single_pass=True, **option)
