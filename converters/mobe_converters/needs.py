@@ -101,7 +101,9 @@ class Needs:
         gathering += size * experts * holds_experts(source, self._team.device, self._dtype)
         pool = max((each.pool_blocks * each.block for each in self._shapes.values()), default=0)
         fitting = sum(each for each in self._stack_bytes() if each <= self._room.stack_bytes)
-        fitting += 14 * pool * geometry.long + 4 * states + 32 * geometry.long**2
+        # The pool and its gradient in fp32, its momentum, and any copy to compute with.
+        each_weight = 10 + size * (self._dtype != torch.float32)
+        fitting += each_weight * pool * geometry.long + 4 * states + 32 * geometry.long**2
         if self._job.shares:
             fitting += sum(self._stack_bytes())
         vocabulary = 4 * math.prod(source.shapes[EMBEDDING])

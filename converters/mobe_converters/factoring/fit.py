@@ -138,20 +138,19 @@ def refit_bases(
 
 
 def _descend(form: _Form, steps: int, share: float, on_step: Callable[[], None]) -> None:
-    momentum, bases = torch.zeros_like(form.pool), form.shape.bases
+    momentum, bases = torch.zeros_like(form.pool, dtype=torch.bfloat16), form.shape.bases
     first, last = _MOMENTUM
     for step in range(steps):
         pace = share * min(1, (1 - step / steps) / _DECAY_SHARE)
         gradient = form.gradient(pace)
         gradient /= torch.linalg.vector_norm(gradient) + 1e-30
         kept = min(last, first + (last - first) * 2 * step / steps)
-        momentum.mul_(kept).add_(gradient)
-        direction = gradient.add_(momentum, alpha=kept)
-        pairs = zip(form.pool.tensor_split(bases), direction.tensor_split(bases), strict=True)
-        for rows, move in pairs:
+        pieces = (each.tensor_split(bases) for each in (form.pool, momentum, gradient))
+        for rows, past, move in zip(*pieces, strict=True):
+            move.add_(past.mul_(kept).add_(move), alpha=kept)
             even = _orthogonalised(move.flatten(0, 1), form.joint.dtype).view_as(rows)
             rows.sub_(even, alpha=_RATE * pace * rows.numel() ** 0.5)
-        del gradient, direction, pairs, move  # each is as large as the pool
+        del gradient, move  # as large as the pool
         on_step()
 
 
