@@ -3,11 +3,11 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO := build/demo/mobe.onnx
 
-.PHONY: env demo test lint
+.PHONY: env demo test test-gpu lint
 
 env: $(READY)
 
-$(READY): pyproject.toml constraints.txt CMakeLists.txt $(shell find runtime/kernels -type f)
+$(READY): pyproject.toml constraints.txt CMakeLists.txt $(shell find runtime/kernels -type f ! -name '*.pyc')
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -20,7 +20,13 @@ demo: $(READY) $(DEMO)
 	$(BIN)/mobe-export generate --model $(DEMO) --prompt "What is the capital of France?"
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
+
+test-gpu: $(READY)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest tests/cuda
+	mkdir -p build
+	$(BIN)/python benchmarks/gpu.py --out build/gpu.md
 
 lint: $(READY)
 	$(BIN)/ruff check .

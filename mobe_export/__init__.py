@@ -8,6 +8,7 @@ from mobe_converters.progress import Progress
 from mobe_converters.reports import (
     Agreement,
     Analysis,
+    Benchmark,
     Estimate,
     Evaluation,
     LayerProfile,
@@ -15,9 +16,11 @@ from mobe_converters.reports import (
     Report,
     RoutingShift,
     TaskScore,
+    Timing,
     Tuning,
     TuningPoint,
 )
+from mobe_export.benchmark import bench
 from mobe_runtime import MobeError, load
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agreement",
     "Analysis",
+    "Benchmark",
     "Estimate",
     "Evaluation",
     "LayerProfile",
@@ -37,9 +41,11 @@ __all__ = [
     "Report",
     "RoutingShift",
     "TaskScore",
+    "Timing",
     "Tuning",
     "TuningPoint",
     "analyze",
+    "bench",
     "compress",
     "convert",
     "estimate",
@@ -52,10 +58,14 @@ __all__ = [
 
 
 def generate(
-    model: str | PathLike[str], prompt: str, threads: int | None = None, **options: Any
+    model: str | PathLike[str],
+    prompt: str,
+    threads: int | None = None,
+    device: str = "cpu",
+    **options: Any,
 ) -> str:
     """One answer from an ONNX file. For several, keep the model that `mobe_runtime.load` gives."""
-    return load(model, threads).generate(prompt, **options)
+    return load(model, threads, device).generate(prompt, **options)
 
 
 def __getattr__(name: str) -> Any:

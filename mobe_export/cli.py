@@ -22,8 +22,11 @@ from mobe_converters.options import (
     MEMORY_MODES,
     PRECISIONS,
     SHARING_MODES,
+    TARGETS,
     TUNING_TOKENS,
+    BenchOptions,
     CompressOptions,
+    Deployment,
     TuningOptions,
 )
 from mobe_export.terminal import Result, TerminalProgress, describe
@@ -87,6 +90,15 @@ _to_onnx = _together(
         "--max-size",
         metavar="SIZE",
         help="The least error in so many bytes, such as 600MB. It replaces --precision.",
+    ),
+    click.option(
+        "--target",
+        type=click.Choice(TARGETS),
+        default=Deployment.target,
+        help="Where the model will run. A file for cuda runs on a CPU too.",
+    ),
+    click.option(
+        "--stages", default=Deployment.stages, help="Divide the layers among so many GPUs."
     ),
 )
 _REDUCTION = "The share of the model's parameters to remove. 0 keeps the experts whole."
@@ -315,10 +327,16 @@ def eval(**arguments: Any) -> None:
 
 
 _MODELS_OWN = "the model's"
+_model = _together(
+    click.option("--model", required=True, metavar="FILE.onnx", help="From convert or export."),
+    click.option(
+        "--device", default="cpu", help="cpu, cuda, or one for each stage, such as cuda:2,cuda:3."
+    ),
+)
 
 
 @main.command()
-@click.option("--model", required=True, metavar="FILE.onnx", help="From convert or export.")
+@_model
 @click.option("--prompt", required=True, help="The user's message.")
 @click.option(
     "--max-new-tokens", default=GenerationOptions.max_new_tokens, help="Stop after so many."
@@ -329,8 +347,25 @@ _MODELS_OWN = "the model's"
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
 @click.option("--threads", type=int, show_default="one a core", help="CPU threads.")
-def generate(model: str, prompt: str, threads: int | None, **options: Any) -> None:
+def generate(model: str, prompt: str, threads: int | None, device: str, **options: Any) -> None:
     """Print the model's answer as it is made."""
-    for piece in mobe_runtime.load(model, threads).stream(prompt, **options):
+    for piece in mobe_runtime.load(model, threads, device).stream(prompt, **options):
         click.echo(piece, nl=False)
     click.echo()
+
+
+def _counts(name: str, default: tuple[int, ...], about: str) -> Decorator:
+    return click.option(name, type=int, multiple=True, default=default, help=f"{about} Repeatable.")
+
+
+@main.command()
+@_model
+@_counts("--prompt-tokens", BenchOptions.prompt_tokens, "In each sequence.")
+@_counts("--batch", BenchOptions.batch, "Sequences that decode together.")
+@_counts("--threads", BenchOptions.threads, "By default, one a core.")
+@click.option("--steps", default=BenchOptions.steps, help="Of decoding, in each round.")
+@click.option("--rounds", default=BenchOptions.rounds, help="Speeds are their medians.")
+@_json
+def bench(**arguments: Any) -> None:
+    """Measure prefill, decoding, the first token, loading and memory."""
+    _run(mobe_export.bench, **arguments)

@@ -16,6 +16,7 @@ from mobe_converters.onnx_export.decoder import require_exportable, write_decode
 from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.options import (
     MIXED_PRECISION,
+    Deployment,
     Storage,
 )
 from mobe_converters.progress import SILENT, Progress
@@ -42,9 +43,15 @@ class Exporter:
     """Making one refuses a model that could not be exported, before hours go into fitting it."""
 
     def __init__(
-        self, source: Checkpoint, storage: Storage, device: torch.device, progress: Progress
+        self,
+        source: Checkpoint,
+        storage: Storage,
+        deployment: Deployment,
+        device: torch.device,
+        progress: Progress,
     ) -> None:
-        require_exportable(source)
+        require_exportable(source, deployment)
+        self._deployment = deployment
         self._source, self._precision = source, storage.precision or MIXED_PRECISION
         self._device, self._progress = device, progress
         self._metadata = read_metadata(source)
@@ -54,9 +61,13 @@ class Exporter:
         """Checks the file against the weights that it holds; with `compare`, against the source."""
         checkpoint = converted.checkpoint
         packer = Packer(checkpoint, self._precision)
-        write_decoder(checkpoint, path, packer, self._metadata, self._progress)
+        write_decoder(
+            checkpoint, path, packer, self._metadata, self._progress, deployment=self._deployment
+        )
         parity = self._compare(path, checkpoint, self._windows[:, :_PARITY_LENGTH], "Checking")
-        require_parity(parity, self._precision)
+        # CUDA's cache is in fp16, whatever the weights are in.
+        is_halved = self._precision == "fp32" and self._deployment.target == "cuda"
+        require_parity(parity, "fp16" if is_halved else self._precision)
         quality = None
         if compare:
             quality = self._compare(path, self._source, self._windows, "Measuring")

@@ -21,6 +21,7 @@ from mobe_converters.onnx_export.decoder import require_exportable
 from mobe_converters.options import (
     DTYPES,
     CompressOptions,
+    Deployment,
     Storage,
     TuningOptions,
     require_choice,
@@ -41,6 +42,8 @@ def convert(
     reduction: float | None = None,
     precision: str | None = None,
     max_size: str | int | None = None,
+    target: str = Deployment.target,
+    stages: int = Deployment.stages,
     keep_checkpoint: StrPath | None = None,
     report: StrPath | None = None,
     single_pass: bool = False,
@@ -62,7 +65,7 @@ def convert(
     kept = folder_output(keep_checkpoint, "--keep-checkpoint", force) if keep_checkpoint else None
     page = page_output(report, force) if report else None
     original = open_source(source)
-    exporter = Exporter(original, storage, team.device, progress)
+    exporter = Exporter(original, storage, Deployment(target, stages), team.device, progress)
     wishes = _wishes(keep_checkpoint, report, single_pass)
     conversion = Conversion(original, settings, storage, team, **wishes)
     work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
@@ -95,6 +98,8 @@ def estimate(
     reduction: float | None = None,
     precision: str | None = None,
     max_size: str | int | None = None,
+    target: str = Deployment.target,
+    stages: int = Deployment.stages,
     keep_checkpoint: StrPath | None = None,
     report: StrPath | None = None,
     single_pass: bool = False,
@@ -105,7 +110,7 @@ def estimate(
     """What `convert` would need, from the model's config and shard index. It reads no weights."""
     storage, settings = _conversion_options(reduction, precision, max_size, options)
     outline, model = open_outline(source), onnx_outputs(out, force=True)[0]
-    require_exportable(outline)
+    require_exportable(outline, Deployment(target, stages))
     donor = open_donor(settings.bases_from, outline).factor_shapes if settings.bases_from else None
     job = Job(outline, settings, storage, donor, **_wishes(keep_checkpoint, report, single_pass))
     kept = Path(keep_checkpoint).expanduser() if keep_checkpoint else None
@@ -232,6 +237,8 @@ def export(
     *,
     precision: str | None = None,
     max_size: str | int | None = None,
+    target: str = Deployment.target,
+    stages: int = Deployment.stages,
     work_dir: StrPath | None = None,
     device: str | None = None,
     distributed: bool = False,
@@ -248,7 +255,7 @@ def export(
     settings = CompressOptions(0, **options)
     outputs = onnx_outputs(out, force)
     checkpoint = open_source(source)
-    exporter = Exporter(checkpoint, storage, team.device, progress)
+    exporter = Exporter(checkpoint, storage, Deployment(target, stages), team.device, progress)
     conversion = Conversion(checkpoint, settings, storage, team)
     work = WorkFolder(outputs[0], work_dir, conversion.fingerprint)
     if not team.leads:

@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Analysis, Estimate, Evaluation, Report
+from mobe_converters.reports import Analysis, Benchmark, Estimate, Evaluation, Report
 from mobe_export.tables import Table, layer_table, prediction_table
 
 _LOG_SECONDS = 30
@@ -70,12 +70,14 @@ class TerminalProgress(Progress):
         self._console.print(message)
 
 
-Result = Report | Estimate | Evaluation | Analysis
+Result = Report | Estimate | Evaluation | Analysis | Benchmark
 
 
 def describe(report: Result) -> str:
     if isinstance(report, Estimate):
         return "\n".join([_aligned(report.describe()), *report.shortfalls])
+    if isinstance(report, Benchmark):
+        return _describe_benchmark(report)
     if isinstance(report, Analysis):
         return _describe_analysis(report)
     if isinstance(report, Evaluation):
@@ -95,6 +97,20 @@ def _describe_analysis(analysis: Analysis) -> str:
     tables = layer_table(analysis), prediction_table(analysis.options + analysis.best_by_size)
     advice = textwrap.fill(analysis.recommendation, 90, break_on_hyphens=False)
     return "\n\n".join([*map(_columns, tables), advice])
+
+
+def _describe_benchmark(benchmark: Benchmark) -> str:
+    header = "prompt, batch, threads, load s, first token s, prefill /s, decode /s, peak MB"
+    rows = [
+        (
+            *map(str, (each.prompt_tokens, each.batch, each.threads or "all")),
+            *(f"{time:.2f}" for time in (each.load_seconds, each.first_token_seconds)),
+            *(f"{speed:,.1f}" for speed in (each.prefill_speed, each.decode_speed)),
+            f"{each.peak_bytes / 1e6:,.0f}",
+        )
+        for each in benchmark.timings
+    ]
+    return _columns(Table(tuple(header.split(", ")), rows))
 
 
 def _aligned(rows: dict[str, str]) -> str:

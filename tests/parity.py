@@ -9,6 +9,7 @@ import torch
 import mobe_runtime
 
 LOGIT_TOLERANCE = 1e-4  # of the logits' range
+CACHE_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
 def open_session(path, library=True, threads=0):
@@ -23,7 +24,7 @@ def open_session(path, library=True, threads=0):
 def run_in_pieces(session, ids, mask, pieces, **inputs):
     """Logits of every position, fed in pieces of these lengths with a growing cache."""
     past = {
-        value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
+        value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), CACHE_TYPES[value.type])
         for value in session.get_inputs()
         if value.name.startswith("past_key_values.")
     }

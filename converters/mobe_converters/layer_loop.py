@@ -1,8 +1,11 @@
 """Fits and rounds each layer: one straight after the other, while its metrics are at hand."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import zip_longest
 
 from mobe_converters.calibration.statistics import Statistics
 from mobe_converters.checkpoints.mobe import MobeWriter
@@ -50,9 +53,10 @@ class LayerLoop:
             total - sum(self._steps_left(layer, rest) for layer in layers),
         )
         for each in rounds:
-            for layer in each:
+            for layer, following in zip_longest(each, each[1:]):
                 if not self._is_finished(layer):
-                    self._work(layer, progress)
+                    with self._reading_ahead(following):
+                        self._work(layer, progress)
                     progress.advance(rest)
                 self.statistics.discard(layer)
                 source.store.drop_through(layer)
@@ -60,6 +64,19 @@ class LayerLoop:
         if team.leads:
             self._finish()
         team.wait()
+
+    @contextmanager
+    def _reading_ahead(self, layer: int | None) -> Iterator[None]:
+        """A GPU would wait for the disk. A fault is met again when the layer's turn comes."""
+        with ThreadPoolExecutor(1) as reader:
+            if layer is not None and self._reads_ahead:
+                reader.submit(self.statistics.source.store.read_ahead, layer)
+            yield
+
+    @property
+    def _reads_ahead(self) -> bool:
+        """A single pass has room for one layer's shards."""
+        return self.statistics.calibration.device.type == "cuda" and not self.single_pass
 
     def _work(self, layer: int, progress: Progress) -> None:
         source, writer = self.statistics.source, self.writer

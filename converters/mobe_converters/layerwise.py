@@ -9,6 +9,9 @@ from torch import nn
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.names import EMBEDDING, OUTPUT_HEAD
+from mobe_converters.cuda_ops import PackedExperts
+from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.streaming import ExpertWeights, StreamedExperts, holds_experts
 
 _BATCH_TOKENS = 2048
@@ -63,11 +66,19 @@ class _Tap(nn.Module):
 class LayerwiseModel:
     """Runs windows of equal length. States are [windows, length, hidden], on the CPU."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        packs_experts: bool = False,
+    ) -> None:
+        """`packs_experts` runs them on our CUDA kernels, with no gradients."""
+        self._packs = packs_experts
         self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
         geometry = checkpoint.geometry
         aligned = not any(size % _GROUPED_MM_ALIGNMENT for size in (geometry.short, geometry.long))
-        self._holds = holds_experts(checkpoint, device, dtype)
+        self._holds = not packs_experts and holds_experts(checkpoint, device, dtype)
         # Grouped products are the faster in bf16, and the slower in fp32.
         experts = "grouped_mm" if dtype == torch.bfloat16 and aligned and self._holds else "eager"
         self._model = checkpoint.new_skeleton(dtype, experts)
@@ -119,21 +130,37 @@ class LayerwiseModel:
         """Holds a layer's weights, for `run`."""
         weights = module_weights(self.checkpoint, index, self.device, self.dtype, self._holds)
         tensors = {name.split(".", 3)[3]: weights.pop(name) for name in list(weights)}
-        with self._streaming(index), self._loaded(self._layers[index], tensors):
+        with self._standing_in(index), self._loaded(self._layers[index], tensors):
             yield
 
     @contextmanager
-    def _streaming(self, index: int) -> Iterator[None]:
+    def _standing_in(self, index: int) -> Iterator[None]:
         if self._holds or index not in self.checkpoint.moe_layers:
             yield
             return
         block = self._layers[index].get_submodule(self.checkpoint.family.block)
-        own, weights = block.experts, ExpertWeights(self.checkpoint, index, self.device, self.dtype)
-        block.experts = StreamedExperts(own, weights)
+        own = block.experts
+        block.experts = (
+            self._packed(index)
+            if self._packs
+            else StreamedExperts(
+                own, ExpertWeights(self.checkpoint, index, self.device, self.dtype)
+            )
+        )
         try:
             yield
         finally:
             block.experts = own
+
+    def _packed(self, index: int) -> PackedExperts:
+        checkpoint, packer = self.checkpoint, Packer(self.checkpoint, "bf16")
+        return PackedExperts(
+            (packer.projection(index, name) for name in PROJECTIONS),
+            checkpoint.geometry,
+            self.device,
+            checkpoint.neuron_biases(index),
+            checkpoint.decoder.clamped_gating,
+        )
 
     @contextmanager
     def watching(self, name: str) -> Iterator[list[Call]]:

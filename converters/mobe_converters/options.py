@@ -31,6 +31,7 @@ NO_CALIBRATION = "none"
 FORMS = ("select", "mix")
 ACTIVATIONS = ("silu", "tanh", "none")
 SHARING_MODES = ("layer", "auto", "global")
+TARGETS = ("cpu", "cuda")
 LOSSES = ("kl", "mse-ce")
 MEMORY_MODES = ("whole", "checkpointed", "blockwise")
 MOST_TUNING_TEXT = 2**24  # tokens; each takes a hidden state on disk
@@ -186,3 +187,35 @@ class Storage:
     def is_narrow(self) -> bool:
         """Whether widths vary, and rounding is calibrated."""
         return self.precision in (None, "int4")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Where an export is to run."""
+
+    target: str = TARGETS[0]
+    stages: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("--target", self.target, TARGETS)
+        _require_positive(self, "stages")
+
+
+ONE_CPU = Deployment()
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    """Every combination of the first three is measured."""
+
+    prompt_tokens: tuple[int, ...] = (512,)
+    batch: tuple[int, ...] = (1,)
+    threads: tuple[int, ...] = ()  # none is one a core
+    steps: int = 32
+    rounds: int = 3
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "steps", "rounds")
+        for name in ("prompt_tokens", "batch", "threads"):
+            if min(getattr(self, name), default=1) < 1:
+                raise MobeError(f"{_flag(name)} must be at least 1.")

@@ -126,3 +126,22 @@ class Report:
     quality: Agreement | None = None  # of the ONNX file with the source
     tuning: Tuning | None = None
     left_out: tuple[str, ...] = ()  # of the source's tensors, those that the model does not use
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one process."""
+
+    prompt_tokens: int
+    batch: int
+    threads: int | None
+    load_seconds: float
+    first_token_seconds: float  # from the loaded model, with nothing warmed up
+    prefill_speed: float  # tokens a second
+    decode_speed: float  # over all the sequences
+    peak_bytes: int  # resident on the host, mapped weights included
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    timings: list[Timing]

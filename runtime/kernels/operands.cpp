@@ -75,7 +75,8 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
   }
   if (result.bits < 8) {
     const int64_t count = int64_t{1} << result.bits;
-    std::copy_n(data<uint8_t>(levels, kUint8, Shape{count}, levels_name), count, result.levels);
+    result.level_table = data<uint8_t>(levels, kUint8, Shape{count}, levels_name);
+    if (levels.on_host) std::copy_n(result.level_table, count, result.levels);
   } else if (levels) {
     refuse(levels_name, "is given for weights of 8 bits or more");
   }
@@ -96,6 +97,7 @@ Matrix matrix(std::span<const Tensor> inputs, int64_t experts, int64_t panels, i
 
 const int32_t* checked_index(const Tensor& usage, Shape shape, int64_t pool_blocks, Name name) {
   const int32_t* index = data<int32_t>(usage, ElementType::kInt32, shape, name);
+  if (!usage.on_host) return index;
   uint32_t largest = 0;  // unsigned, so that a negative index counts as huge
   for (int32_t block : std::span(index, usage.shape[0] * usage.shape[1])) {
     largest = std::max(largest, uint32_t(block));
@@ -139,6 +141,27 @@ Projection projection(std::span<const Tensor> inputs, int64_t experts, int64_t o
   return result;
 }
 
+Hidden hidden_states(const Tensor& tensor) {
+  const Name name{"", "", "hidden"};
+  const bool is_short = tensor.type == ElementType::kHalf || tensor.type == ElementType::kBfloat;
+  if (is_short && !tensor.on_host) {
+    return {data<uint16_t>(tensor, tensor.type, tensor.shape, name), tensor.type};
+  }
+  return {data<float>(tensor, ElementType::kFloat, tensor.shape, name), ElementType::kFloat};
+}
+
+// Each of its `count` values is from 0 to below `limit`.
+const int64_t* checked_numbers(const Tensor& tensor, int64_t count, int64_t limit, const char* kind,
+                               Name name) {
+  const int64_t* numbers = data<int64_t>(tensor, ElementType::kInt64, tensor.shape, name);
+  for (int64_t number : std::span(numbers, tensor.on_host ? count : 0)) {
+    if (number < 0 || number >= limit) {
+      refuse(name, "holds " + std::to_string(number) + ", which is not " + kind);
+    }
+  }
+  return numbers;
+}
+
 // The product of all axes but the last.
 int64_t token_count(const Tensor& tensor) {
   int64_t count = 1;
@@ -167,30 +190,48 @@ AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t hea
   const int64_t total = result.total_length = axis(inputs[6], 1, {"", "", "bias"});
   result.heads = checked_size(heads, {"", "", "num_heads"});
   if (heads % cached_heads) refuse(past_key, "has heads that do not divide num_heads");
-  if (size > kLargestHead)
-    refuse(past_key, "has a head size above " + std::to_string(kLargestHead));
+  if (size > kLargestHead || size % 8) {
+    refuse(past_key, "needs a head size that 8 divides, up to " + std::to_string(kLargestHead));
+  }
+  const bool is_half = inputs[3].type == ElementType::kHalf;
+  result.cache_type = is_half ? ElementType::kHalf : ElementType::kFloat;
+  const auto cached = [&](size_t i, const char* name) -> const void* {
+    const Shape shape{rows, cached_heads, past, size};
+    if (!is_half) return floats(i, shape, name);
+    return data<uint16_t>(inputs[i], ElementType::kHalf, shape, {"", "", name});
+  };
+  if (length > total) refuse(last, "has no room for the new tokens: check attention_mask");
   result.window = window > 0 ? std::min(window, total) : total;
   result.capacity = std::max(past, total);
   result.query = floats(0, {rows, length, heads * size}, "query");
-  result.keys = {floats(1, {rows, length, cached_heads * size}, "key"),
-                 floats(3, {rows, cached_heads, past, size}, "past_key")};
+  result.keys = {floats(1, {rows, length, cached_heads * size}, "key"), cached(3, "past_key")};
   result.value_size = value_size ? value_size : size;
   if (!value_size) {
     result.values = {floats(2, {rows, length, cached_heads * size}, "value"),
-                     floats(4, {rows, cached_heads, past, size}, "past_value")};
+                     cached(4, "past_value")};
   } else if (value_size < 0 || value_size > size || inputs[2] || inputs[4]) {
     refuse({"", "", "value_size"}, "must lie within a key, and replaces the values");
   }
   if (inputs[7]) result.sinks = floats(7, {heads}, "sinks");
   result.last = data<int32_t>(inputs[5], ElementType::kInt32, Shape{rows}, last);
   result.bias = floats(6, {rows, total}, "bias");
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; inputs[5].on_host && row < rows; ++row) {
     const int64_t before = result.past_length(row);
     if (before < 0 || before > past || before + length > total) {
       refuse(last, "does not fit the past and the new tokens: check attention_mask");
     }
   }
   return result;
+}
+
+LookupOperands lookup_operands(std::span<const Tensor> inputs, int64_t rows, int64_t columns,
+                               int64_t group_size) {
+  const Name ids{"", "", "ids"};
+  const int64_t panels = tiles_for(checked_size(rows, {"", "", "rows"}));
+  const int64_t blocks = tiles_for(checked_size(columns, {"", "", "features"}));
+  const int64_t count = last_axis(inputs[0], ids) * token_count(inputs[0]);
+  return {checked_numbers(inputs[0], count, rows, "a token", ids), count, rows, columns,
+          matrix(inputs.subspan(1), 0, panels, blocks, group_size, "", "")};
 }
 
 LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t heads, int64_t out,
@@ -200,7 +241,7 @@ LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t heads, in
   if (heads > kMostHeads) refuse({"", "", "heads"}, "is above " + std::to_string(kMostHeads));
   if (in * heads != inputs[0].shape.back()) refuse(hidden, "does not divide among the heads");
   const int64_t panels = heads * tiles_for(checked_size(out, {"", "", "features"}));
-  return {data<float>(inputs[0], ElementType::kFloat, inputs[0].shape, hidden),
+  return {hidden_states(inputs[0]),
           token_count(inputs[0]),
           heads,
           in,
@@ -224,14 +265,10 @@ ExpertsOperands experts_operands(std::span<const Tensor> inputs, int64_t width, 
            "has the shape " + describe(chosen.shape) + ", but hidden has " + describe(input.shape));
   }
   if (result.top_k > result.experts) refuse(experts_name, "picks more experts than there are");
-  result.input = data<float>(input, ElementType::kFloat, input.shape, hidden_name);
-  result.chosen = data<int64_t>(chosen, ElementType::kInt64, chosen.shape, experts_name);
+  result.input = hidden_states(input);
+  result.chosen = checked_numbers(chosen, result.tokens * result.top_k, result.experts, "an expert",
+                                  experts_name);
   result.routing = data<float>(inputs[2], ElementType::kFloat, chosen.shape, {"", "", "routing"});
-  for (int64_t expert : std::span(result.chosen, result.tokens * result.top_k)) {
-    if (expert < 0 || expert >= result.experts) {
-      refuse(experts_name, "holds " + std::to_string(expert) + ", which is not an expert");
-    }
-  }
   const auto part = [&](size_t i, int64_t out, int64_t in, bool pool_first, const char* name) {
     return projection(inputs.subspan(3 + i * kProjectionInputs, kProjectionInputs), result.experts,
                       out, in, pool_first, group_size, activations[i], name);

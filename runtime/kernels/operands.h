@@ -28,6 +28,7 @@ struct Tensor {
   ElementType type = ElementType::kAny;  // kAny: the input is absent
   std::span<const int64_t> shape;
   const void* data = nullptr;
+  bool on_host = true;  // values on a GPU cannot be checked here, so its kernels clamp them
 
   explicit operator bool() const { return type != ElementType::kAny; }
 };
@@ -42,7 +43,8 @@ struct Matrix {
   int64_t groups = 0;
   int group_shift = 0;  // a block's scales are those of group `block >> group_shift`
   int bits = 0;
-  uint8_t levels[64] = {};  // the 8-bit weight that each narrower code stands for
+  const uint8_t* level_table = nullptr;  // the 8-bit weight that each narrower code stands for
+  uint8_t levels[64] = {};               // a copy, on the host, that whole vectors can be read from
 
   bool quantised() const { return type == ElementType::kUint8; }
   int64_t element_bytes() const { return quantised() ? 1 : type == ElementType::kFloat ? 4 : 2; }
@@ -67,8 +69,20 @@ struct Projection {
   const int32_t* blocks_of(int64_t expert) const { return index + expert * rank_blocks; }
 };
 
+// In fp32. A GPU also takes fp16 and bf16, and answers in that type.
+struct Hidden {
+  const void* data;
+  ElementType type;
+};
+
+struct LookupOperands {
+  const int64_t* ids;
+  int64_t count, rows, columns;
+  Matrix matrix;
+};
+
 struct LinearOperands {
-  const float* input;  // [tokens, heads, in]
+  Hidden input;  // [tokens, heads, in]
   int64_t tokens, heads, in, out;
   Matrix matrix;
 };
@@ -79,7 +93,7 @@ struct Clamping {
 };
 
 struct ExpertsOperands {
-  const float* input;     // [tokens, hidden]
+  Hidden input;           // [tokens, hidden]
   const int64_t* chosen;  // [tokens, top_k]
   const float* routing;   // [tokens, top_k]
   int64_t tokens, hidden, width, experts, top_k;
@@ -91,7 +105,7 @@ constexpr int64_t kLargestHead = 576;
 
 struct CacheOperands {
   const float* added;  // [rows, length, cached_heads, head_size]
-  const float* past;   // [rows, cached_heads, past_capacity, head_size]
+  const void* past;    // [rows, cached_heads, past_capacity, head_size]
 };
 
 struct AttentionOperands {
@@ -102,6 +116,7 @@ struct AttentionOperands {
   const float* bias;           // [rows, total_length]
   int64_t rows, length, total_length, heads, cached_heads, head_size, value_size, window;
   int64_t past_capacity, capacity;
+  ElementType cache_type;  // fp32 or fp16
 
   // A first prompt starts at 0, even if padding follows it.
   int64_t past_length(int64_t row) const {
@@ -112,6 +127,7 @@ struct AttentionOperands {
 constexpr size_t kAttentionInputs = 8;
 constexpr size_t kMatrixInputs = 3;
 constexpr size_t kLinearInputs = 1 + kMatrixInputs;
+constexpr size_t kLookupInputs = 1 + kMatrixInputs;
 constexpr size_t kProjectionInputs = 2 * kMatrixInputs + 1;
 constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs + 1;
 
@@ -119,6 +135,8 @@ constexpr size_t kExpertsInputs = 3 + 3 * kProjectionInputs + 1;
 // A `value_size` above 0 makes the attention latent.
 AttentionOperands attention_operands(std::span<const Tensor> inputs, int64_t heads, int64_t window,
                                      int64_t value_size);
+LookupOperands lookup_operands(std::span<const Tensor> inputs, int64_t rows, int64_t columns,
+                               int64_t group_size);
 LinearOperands linear_operands(std::span<const Tensor> inputs, int64_t heads, int64_t out,
                                int64_t group_size);
 // `activations` are those of gate's, up's and down's bases.

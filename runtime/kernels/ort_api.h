@@ -15,6 +15,8 @@ struct Domain;
 struct SessionOptions;
 struct KernelInfo;
 struct Context;
+struct MemoryInfo;
+struct Allocator;
 struct Api;  // a table of function pointers
 
 constexpr int kFail = 1;
@@ -62,6 +64,7 @@ constexpr Entry<26, Status*(const char*, Domain**)> CreateCustomOpDomain;
 constexpr Entry<27, Status*(Domain*, const CustomOp*)> CustomOpDomain_Add;
 constexpr Entry<28, Status*(SessionOptions*, Domain*)> AddCustomOpDomain;
 constexpr Entry<51, Status*(const Value*, void**)> GetTensorMutableData;
+constexpr Entry<76, Status*(Allocator*, void*)> AllocatorFree;
 constexpr Entry<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
 constexpr Entry<86, Status*(const KernelInfo*, const char*, int64_t*)> KernelInfoGetAttribute_int64;
 constexpr Entry<87, Status*(const KernelInfo*, const char*, char*, size_t*)>
@@ -71,8 +74,15 @@ constexpr Entry<90, Status*(const Context*, size_t, const Value**)> KernelContex
 constexpr Entry<91, Status*(Context*, size_t, const int64_t*, size_t, Value**)>
     KernelContext_GetOutput;
 constexpr Entry<93, void(Status*)> ReleaseStatus;
+constexpr Entry<132, void(Allocator*)> ReleaseAllocator;
+constexpr Entry<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
+constexpr Entry<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
+constexpr Entry<253, Status*(const Context*, const MemoryInfo*, Allocator**)>
+    KernelContext_GetAllocator;
 constexpr Entry<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)>
     KernelContext_ParallelFor;
+constexpr Entry<277, Status*(const Context*, const MemoryInfo*, size_t, void**)>
+    KernelContext_GetScratchBuffer;
 constexpr Entry<414, Status*(const Value*, int*, const int64_t**, size_t*)>
     GetTensorElementTypeAndShapeDataReference;
 

@@ -1,7 +1,9 @@
 """What an exported file promises, for its writer and its readers. docs/formats.md describes it."""
 
+import base64
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -9,6 +11,8 @@ from mobe_runtime.errors import MobeError
 
 FORMAT_VERSION = 2
 _VERSION_KEY = "mobe.format_version"
+TARGET_KEY = "mobe.target"
+STAGES_KEY = "mobe.stages"
 
 DOMAIN = "ai.mobe"
 DOMAIN_VERSION = 1
@@ -16,12 +20,14 @@ EXPERTS_OP = "MoBEExperts"
 ATTENTION_OP = "MoBEAttention"
 LARGEST_HEAD = 576
 LINEAR_OP = "MoBELinear"
+LOOKUP_OP = "MoBELookup"
 TILE = 32  # packed matrices are made of square tiles of this side
 
 # The operators' inputs, in order. runtime/kernels/operators.cpp reads the same.
 MATRIX_INPUTS = ("weight", "scale", "levels")
 PROJECTION_INPUTS = (*MATRIX_INPUTS, *(f"pool_{name}" for name in MATRIX_INPUTS), "usage")
 LINEAR_INPUTS = ("hidden", *MATRIX_INPUTS)
+LOOKUP_INPUTS = ("ids", *MATRIX_INPUTS)
 ATTENTION_INPUTS = ("query", "key", "value", "past_key", "past_value", "last", "bias", "sinks")
 EXPERTS_INPUTS = (
     "hidden",
@@ -43,6 +49,21 @@ PRESENT = "present."
 
 def data_path(model: Path) -> Path:
     return model.with_name(f"{model.name}.data")
+
+
+def stages_text(graphs: Sequence[bytes]) -> str:
+    return " ".join(base64.b64encode(zlib.compress(graph)).decode() for graph in graphs)
+
+
+def later_stages(properties: Mapping[str, str], path: Path) -> list[bytes]:
+    """The models that follow the file's own."""
+    try:
+        return [
+            zlib.decompress(base64.b64decode(each))
+            for each in properties.get(STAGES_KEY, "").split()
+        ]
+    except (ValueError, zlib.error) as error:
+        raise MobeError(f"The stages of {path} are damaged: {error}.") from error
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,9 @@ class Model:
             prompt = [token]
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Opens an ONNX file that mobe-export wrote. By default it runs on every physical core."""
-    return Model(Decoder(Path(path).expanduser(), threads))
+def load(path: str | os.PathLike[str], threads: int | None = None, device: str = "cpu") -> Model:
+    """Opens an ONNX file that mobe-export wrote. By default it runs on every physical core.
+
+    `device` is cpu or cuda, or a list with one for each stage, such as "cuda:2,cuda:3".
+    """
+    return Model(Decoder(Path(path).expanduser(), threads, device=device))

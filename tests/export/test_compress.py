@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import mobe_export
+from mobe_converters.checkpoints.store import TensorStore
+from mobe_converters.layer_loop import LayerLoop
 from tests import tiny
 from tests.folders import contents, divergence, expanded, stored_tensors
 from tests.progress import Killed, Recorder
@@ -109,6 +111,18 @@ def test_a_stop_at_any_change_to_the_disk_resumes_to_the_same_bytes(granite, tmp
         assert contents(out) == contents(tmp_path / "whole"), stop
         resumed |= {stage for stage, done in progress.resumed.items() if done}
     assert resumed == {"Calibrating, forward", "Calibrating, backward", "Planning", "Fitting"}
+
+
+def test_reading_the_next_layer_meanwhile_changes_nothing(
+    granite, compressed, short_text, monkeypatch, tmp_path
+):
+    read, read_ahead = [], TensorStore.read_ahead
+    monkeypatch.setattr(LayerLoop, "_reads_ahead", True)
+    monkeypatch.setattr(
+        TensorStore, "read_ahead", lambda *call: read.append((call[1], read_ahead(*call)))
+    )
+    mobe_export.compress(granite, tmp_path / "out", effort="fast", calibration=short_text)
+    assert read == [(1, None)] and contents(tmp_path / "out") == contents(compressed)
 
 
 def test_a_killed_process_resumes(granite, compressed, short_text, tmp_path):

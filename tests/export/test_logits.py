@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -6,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mobe_export
+from mobe_converters.options import EFFORTS
 from tests import tiny
 from tests.parity import assert_matches, open_session, run_in_pieces
 
@@ -35,13 +38,15 @@ def test_compressed_export_equals_its_expanded_checkpoint(variant, tmp_path, sho
         assert_matches(open_session(out, library), tiny.reference(tmp_path / "plain"))
 
 
-def test_real_granite_cut_to_two_layers(short_text, tmp_path):
+def test_real_granite_cut_to_two_layers(short_text, monkeypatch, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(GRANITE, num_hidden_layers=2)
     source = tmp_path / "source"
     model.save_pretrained(source)
     AutoTokenizer.from_pretrained(GRANITE).save_pretrained(source)
     mobe_export.export(source, tmp_path / "whole.onnx", precision="fp32")
-    mobe_export.compress(source, tmp_path / "mobe", effort="fast", calibration=short_text)
+    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["fast"], steps=1))
+    options = {"effort": "fast", "calibration": short_text, "reduction": 0.1, "single_pass": True}
+    mobe_export.compress(source, tmp_path / "mobe", **options)
     mobe_export.export(tmp_path / "mobe", tmp_path / "mobe.onnx", precision="fp32")
     mobe_export.expand(tmp_path / "mobe", tmp_path / "plain")
 

@@ -7,8 +7,7 @@ import pytest
 import tiktoken
 from tiktoken._educational import bpe_train
 
-from mobe_converters.calibration.documents import read_documents
-from mobe_converters.calibration.windows import plain_text
+from mobe_converters.calibration.documents import plain_text, read_documents
 from mobe_converters.checkpoints.kimi_tokenizer import PATTERN
 from mobe_converters.checkpoints.metadata import read_metadata
 from mobe_converters.checkpoints.sources import open_folder

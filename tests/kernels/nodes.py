@@ -37,6 +37,15 @@ def linear_model(folder, weight, precision=None, packed=None, heads=1):
     return _build(folder, [hidden], add_node)
 
 
+def lookup_model(folder, weight, precision):
+    ids, packed = typed("ids", ir.DataType.INT64, [None, None]), pack(weight, precision)
+
+    def add_node(graph):
+        return graph.look_up(ids, graph.matrix("matrix", packed), *weight.shape)
+
+    return _build(folder, [ids], add_node)
+
+
 def experts_model(folder, stored, geometry, precision, biases=None, clamping=None):
     inputs = [_input("hidden"), _input("experts", ir.DataType.INT64), _input("routing")]
     packed = [

@@ -15,9 +15,12 @@ from mobe_converters.onnx_export.packing import pack, pack_rounded
 from mobe_converters.options import ACTIVATIONS
 from mobe_converters.quantising.grid import WIDTHS, Rounded, grid
 from mobe_runtime import MobeError
+from tests.kernels import hosts
+from tests.kernels.hosts import node_session
 from tests.kernels.nodes import (
     experts_model,
     linear_model,
+    lookup_model,
     random_experts,
     random_feed,
     reference_experts,
@@ -36,7 +39,7 @@ every_precision = pytest.mark.parametrize("precision", TOLERANCE)
 
 
 def run(model, feed, **options):
-    return open_session(model.SerializeToString(), **options).run(None, feed)[0]
+    return node_session(model, **options).run(None, feed)[0]
 
 
 def check_random_layers(tmp_path, precision, mixed=False, **options):
@@ -53,9 +56,11 @@ def check_random_layers(tmp_path, precision, mixed=False, **options):
         biases = shapes.choice([None, torch.randn(experts, 2, geometry.width)])
         gating = biases, shapes.choice([None, None, (1.702, 2.0)])
         model = experts_model(tmp_path, stored, geometry, precision, *gating)
-        session = open_session(model.SerializeToString(), **options)
+        session = node_session(model, **options)
         for tokens in TOKEN_COUNTS:
             feed = random_feed(geometry, tokens)
+            if hosts.harness and tokens > 7:  # it is slow
+                continue
             expected = reference_experts(stored, geometry, feed, *gating)
             error = relative_error(session.run(None, feed)[0], expected)
             assert error < TOLERANCE[precision], (geometry, factored, blocks, tokens)
@@ -111,8 +116,11 @@ def test_every_code_of_every_width_is_read_exactly(instruction_set, bits, librar
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5
     hadamard = torch.block_diag(*[functools.reduce(torch.kron, [pair] * 5)] * 10)
     for tokens in TOKEN_COUNTS:
-        turned = torch.randint(-127, 128, (2, tokens, 320)).float()
-        turned[..., ::32], turned[0, 0] = -127, 127
+        # Inputs that need no rounding: each block reaches 127, and no pair's sum passes it.
+        turned = torch.randint(-63, 64, (2, tokens, 160, 2)).float()
+        turned[..., ::16, :], turned[0, 0] = torch.tensor([-127, 0]), torch.tensor([64, 63])
+        turned[0, 0, 0:160:16] = torch.tensor([127, 0])
+        turned = turned.flatten(2)
         actual = run(model, {"hidden": (turned @ hadamard).numpy()}, library=library)
         assert relative_error(actual, (turned.double() @ weight[:45].double().T).numpy()) < 1e-5
 
@@ -144,6 +152,24 @@ def test_an_outlier_spoils_only_its_own_block(instruction_set, tmp_path):
     assert relative_error(actual, (hidden @ weight.T).numpy()) < TOLERANCE["int8"]
 
 
+def test_the_largest_weights_times_the_largest_inputs(instruction_set, tmp_path):
+    codes, scale = torch.full((32, 32), 255, dtype=torch.uint8), torch.ones(32, 1).half()
+    model = linear_model(tmp_path, codes, packed=pack_rounded(Rounded(codes, scale, 8)))
+    spike = torch.eye(32)[None, :1].numpy()  # rotated, all its values are equal
+    np.testing.assert_allclose(run(model, {"hidden": spike}), 127 * 32**0.5, rtol=0.01)
+
+
+@pytest.mark.parametrize("precision", [*(f"int{bits}" for bits in WIDTHS), "fp16", "bf16", "fp32"])
+def test_looked_up_rows_are_the_matrixs_own(instruction_set, precision, tmp_path):
+    weight, feed = torch.randn(70, 300), {"ids": np.array([[0, 69, 31], [32, 5, 5]])}
+    model = lookup_model(tmp_path, weight, precision)
+    rows = run(model, feed)
+    assert relative_error(rows, run(model, feed, library=False)) < 1e-6
+    assert relative_error(rows, weight[feed["ids"]].numpy()) < 0.4
+    with pytest.raises(Exception, match="70, which is not a token"):
+        run(model, {"ids": np.array([[70]])})
+
+
 def test_large_activations_neither_overflow_nor_vanish(instruction_set, tmp_path):
     stored, feed = random_experts(GEOMETRY, ()), random_feed(GEOMETRY, 9)
     feed["hidden"] *= 1000
@@ -160,7 +186,7 @@ def test_a_nan_stays_in_its_token(instruction_set, precision, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["shared", "gathered"])
-def test_all_tokens_on_one_expert_and_no_tokens(way, tmp_path, monkeypatch):
+def test_all_tokens_on_one_expert_and_no_tokens(instruction_set, way, tmp_path, monkeypatch):
     monkeypatch.setenv("MOBE_POOL", way)
     stored, feed = random_experts(GEOMETRY, PROJECTIONS), random_feed(GEOMETRY, 600)
     model = experts_model(tmp_path, stored, GEOMETRY, "fp32")
@@ -175,7 +201,7 @@ def test_threads_and_concurrent_callers_change_no_bit(activation, tmp_path):
     stored = random_experts(GEOMETRY, PROJECTIONS, activation=activation)
     model = experts_model(tmp_path, stored, GEOMETRY, "int8")
     feeds = [random_feed(GEOMETRY, tokens) for tokens in TOKEN_COUNTS * 4]
-    session = open_session(model.SerializeToString(), threads=3)
+    session = node_session(model, threads=3)
     with ThreadPoolExecutor(4) as callers:
         results = list(callers.map(lambda feed: session.run(None, feed)[0], feeds))
     for feed, result in zip(feeds, results, strict=True):

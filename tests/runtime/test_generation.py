@@ -58,7 +58,7 @@ def test_rows_of_one_cache_have_lengths_of_their_own(model, reference):
     random = np.random.default_rng(0)
     rows = [random.integers(1, 261, length).tolist() for length in (30, 1, 11)]
     cache = model.decoder.new_cache(rows=3, capacity=64)
-    addresses = [buffer.ctypes.data for buffer in cache.buffers.values()]
+    addresses = [buffer.ctypes.data for buffer in cache.buffers[0].values.values()]
     for row, tokens in enumerate(rows):
         model.decoder.prefill(cache, tokens, row)
     for step in range(6):
@@ -71,7 +71,7 @@ def test_rows_of_one_cache_have_lengths_of_their_own(model, reference):
         for actual, tokens in zip(logits, rows, strict=True):
             assert_close(actual, reference(torch.tensor([tokens])).logits[0, -1])
     assert cache.lengths.tolist() == [len(tokens) for tokens in rows]
-    assert addresses == [buffer.ctypes.data for buffer in cache.buffers.values()]
+    assert addresses == [buffer.ctypes.data for buffer in cache.buffers[0].values.values()]
     with pytest.raises(MobeError, match="cache is full"):
         model.decoder.prefill(cache, [1] * 60, row=2)
 

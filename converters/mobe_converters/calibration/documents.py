@@ -23,6 +23,12 @@ _DATASET_ROWS = 20_000
 _DATASET = re.compile(r"([\w.-]+/[\w.-]+)(?::([^:]*))?(?::([^:]+))?")
 
 
+def plain_text(document: Document) -> str:
+    if isinstance(document, str):
+        return document
+    return "\n\n".join(message["content"] for message in document)
+
+
 def read_documents(
     source: str | None, option: str = "--calibration", piece: int = _PIECE_CHARACTERS
 ) -> Iterator[Document]:

@@ -7,7 +7,13 @@ from datetime import datetime
 
 import torch
 
-from mobe_converters.calibration.documents import HELD_OUT, Document, read_documents, read_file
+from mobe_converters.calibration.documents import (
+    HELD_OUT,
+    Document,
+    plain_text,
+    read_documents,
+    read_file,
+)
 from mobe_runtime.contract import Metadata
 from mobe_runtime.errors import MobeError
 from mobe_runtime.text import TextCodec
@@ -18,12 +24,6 @@ _AMPLE_TOKENS = 2**20
 _MOST_EVALUATED = 2**20  # each token's hidden state stays in memory
 _CHARACTERS_PER_TOKEN = 12  # well above any real text's
 TEMPLATE_DATE = datetime(2025, 1, 1)  # chat templates print the date; results must not vary by it
-
-
-def plain_text(document: Document) -> str:
-    if isinstance(document, str):
-        return document
-    return "\n\n".join(message["content"] for message in document)
 
 
 def _sample(documents: Iterable[Document], tokens: int, seed: int) -> list[Document]:

@@ -66,6 +66,12 @@ class TensorStore:
         wanted = {each.file for at, each in places if each and (at is None or at > last)}
         self._shards.drop(lambda file: file not in wanted)
 
+    def read_ahead(self, layer: int) -> None:
+        """Brings a layer's tensors into the system's file cache, and downloads them if need be."""
+        for name in self._required & self.entries.keys():
+            if layer_of(name) == layer:
+                _read(name, self._shards.local(self.entries[name].file), ())
+
     def encoding(self, name: str) -> Encoding | None:
         for each in ENCODINGS:
             codes, scales = (self.entries.get(name + part) for part in (each.codes, each.scales))

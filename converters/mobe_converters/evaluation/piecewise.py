@@ -10,8 +10,10 @@ import torch
 from onnx import helper
 
 from mobe_converters.devices import memory_bytes
+from mobe_converters.onnx_export.stages import whole_model
 from mobe_runtime import contract
-from mobe_runtime.decoder import first_inputs, open_session, reporting
+from mobe_runtime.decoder import first_inputs
+from mobe_runtime.sessions import open_session, reporting
 
 _LOADED_SHARE = 0.25  # of the memory
 Values = dict[str, np.ndarray]
@@ -27,7 +29,7 @@ class PiecewiseRun:
 
     def __init__(self, path: Path, windows: torch.Tensor, taps: Mapping[int, str]) -> None:
         self._path, self._windows, self._taps = path, windows, taps
-        self._model = onnx.load(path, format="protobuf", load_external_data=False)
+        self._model = whole_model(path)
         self.routing: dict[int, torch.Tensor] = {}
 
     def _inputs(self, window: torch.Tensor) -> Values:
@@ -35,7 +37,8 @@ class PiecewiseRun:
         for value in self._model.graph.input:
             if value.name.startswith(contract.PAST):
                 _, heads, _, size = (axis.dim_value for axis in value.type.tensor_type.shape.dim)
-                values[value.name] = np.zeros((1, heads, 0, size), np.float32)
+                dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+                values[value.name] = np.zeros((1, heads, 0, size), dtype)
         return values
 
     def _run(
@@ -44,6 +47,8 @@ class PiecewiseRun:
         """For each window, those of the nodes' outputs that are wanted."""
         model, read = self._model, {name for node in nodes for name in node.input}
         given = {name: array for name, array in windows[0].items() if name in read}
+        # ONNX Runtime would widen an fp16 cache that nothing reads.
+        wanted = wanted | {each.name for each in model.graph.output}
         outputs = [name for node in nodes for name in node.output if name in wanted]
         graph = helper.make_graph(
             nodes,

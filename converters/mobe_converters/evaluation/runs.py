@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-import onnx
 import torch
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.evaluation.piecewise import PiecewiseRun, is_too_large
 from mobe_converters.layerwise import LayerwiseModel
+from mobe_converters.onnx_export.stages import whole_model
 from mobe_converters.progress import Progress
 from mobe_runtime import contract
 from mobe_runtime.decoder import Decoder
@@ -84,7 +84,7 @@ class TappedModel:
 
     def __init__(self, path: Path) -> None:
         Decoder(path)  # refuses a missing, damaged or foreign file, and says which
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = whole_model(path)
         shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
         self.taps: dict[int, str] = {}
         self.experts: dict[int, int] = {}  # how many each MoE layer has

@@ -40,7 +40,8 @@ def onnx_scorer(decoder: Decoder) -> Scorer:
 def checkpoint_scorer(checkpoint: Checkpoint, device: torch.device) -> Scorer:
     """A layer at a time. Padding follows a row's tokens, where they cannot see it."""
     dtype = fast_dtype(device) if checkpoint.dtype == torch.bfloat16 else torch.float32
-    model = LayerwiseModel(checkpoint, device, dtype)
+    packs = checkpoint.is_factored and device.type == "cuda" and dtype == torch.bfloat16
+    model = LayerwiseModel(checkpoint, device, dtype, packs_experts=packs)
 
     def score(rows: Sequence[tuple[list[int], int]]) -> Iterator[torch.Tensor]:
         while rows:

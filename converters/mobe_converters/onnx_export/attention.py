@@ -34,7 +34,11 @@ class Attention:
         self._heads, self._size = self._model.config.num_attention_heads, cached_size(self._model)
         self._rotary, graph = Rotary(self._model, self._graph, positions), self._graph
         # A row's new tokens end at its last 1, so rows of one cache can differ in length.
-        last = graph.op("ArgMax", graph.cast(mask, FLOAT), axis=1, keepdims=0, select_last_index=1)
+        # CUDA's ArgMax cannot pick the last of equals, but a running sum first peaks there.
+        counts = graph.op("CumSum", graph.cast(mask, FLOAT), 1)
+        last = graph.op("ArgMax", counts, axis=1, keepdims=0)
+        is_exact = modules.packer.is_floating and graph.target == "cpu"
+        self._cache_type = FLOAT if is_exact else ir.DataType.FLOAT16
         self._extent = {
             "last": graph.cast(last, ir.DataType.INT32),
             "bias": graph.op("Where", graph.cast(mask, ir.DataType.BOOL), 0.0, _MASKED),
@@ -60,7 +64,9 @@ class Attention:
         module, inputs = f"{layer_prefix(layer)}.self_attn", {"query": query, **cached}
         shape: list[int | str] = ["batch", cached_heads, "past_length", self._size]
         for kind in cached:
-            inputs[f"past_{kind}"] = typed(f"{contract.PAST}{layer}.{kind}", FLOAT, shape)
+            inputs[f"past_{kind}"] = typed(
+                f"{contract.PAST}{layer}.{kind}", self._cache_type, shape
+            )
             self.pasts.append(inputs[f"past_{kind}"])
         if self._modules.has(f"{module}.sinks"):
             inputs["sinks"] = self._modules.weight(f"{module}.sinks")
@@ -115,15 +121,13 @@ class Attention:
         rank, plain, turning = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
         expansion = self._model.tensor(f"{module}.kv_b_proj.weight").view(heads, -1, rank)
 
-        latent, turned = graph.many(2, "Split", key, [rank, turning], axis=-1)
+        latent, turned = graph.split(key, [rank, turning])
         latent = modules.norm(latent, f"{module}.kv_a_layernorm")
-        key = graph.op("Concat", latent, self._rotary.rotate(turned, 1), axis=-1)
-        query, turned = graph.many(
-            2, "Split", self._by_head(query, heads), [plain, turning], axis=-1
-        )
+        key = graph.joined([latent, self._rotary.rotate(turned, 1)], [rank, turning])
+        query, turned = graph.split(self._by_head(query, heads), [plain, turning])
         query = self._each_head(self._flat(query), f"{module}.keys", expansion[:, :plain].mT)
         turned = self._rotary.rotate(self._flat(turned), heads)
-        query = graph.op("Concat", *(self._by_head(x, heads) for x in (query, turned)), axis=-1)
+        query = graph.joined([self._by_head(x, heads) for x in (query, turned)], [rank, turning])
         attended = self._attend(layer, self._flat(query), {"key": key}, 1, value_size=rank)
         return self._each_head(attended, f"{module}.values", expansion[:, plain:])
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from mobe_converters.checkpoints.architecture import Architecture
@@ -12,12 +13,14 @@ from mobe_converters.families import SUPPORTED
 from mobe_converters.files import writing
 from mobe_converters.onnx_export.attention import Attention, cached_size
 from mobe_converters.onnx_export.feed_forward import feed_forward
-from mobe_converters.onnx_export.functions import FLOAT, Matrix, look_up_rows
+from mobe_converters.onnx_export.functions import FLOAT, Matrix
 from mobe_converters.onnx_export.graph import ModelGraph
 from mobe_converters.onnx_export.modules import Modules
 from mobe_converters.onnx_export.nodes import typed
 from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.onnx_export.rotary import ROTARY_TYPES
+from mobe_converters.onnx_export.stages import in_stages, states_before
+from mobe_converters.options import ONE_CPU, Deployment
 from mobe_converters.progress import Progress
 from mobe_runtime import contract
 from mobe_runtime.contract import Metadata
@@ -27,8 +30,10 @@ _INT64 = ir.DataType.INT64
 _END = 2**62
 
 
-def require_exportable(model: Architecture) -> None:
+def require_exportable(model: Architecture, deployment: Deployment = ONE_CPU) -> None:
     path = model.config_path
+    if deployment.stages > len(model.layers):
+        raise MobeError(f"--stages must be at most the model's {len(model.layers)} layers.")
     if not model.family.decoder:
         raise MobeError(
             f"{path}: the family {model.family.model_type!r} cannot be exported or fine-tuned, "
@@ -55,13 +60,19 @@ def write_decoder(
     metadata: Metadata,
     progress: Progress,
     headless: bool = False,
+    deployment: Deployment = ONE_CPU,
 ) -> None:
     """A `headless` file gives what the output head reads, in place of logits."""
     data_path = contract.data_path(path)
     with writing(data_path), data_path.open("wb") as data:
-        model = _build(Modules(checkpoint, packer, ModelGraph(data)), metadata, progress, headless)
+        modules = Modules(checkpoint, packer, ModelGraph(data, deployment.target))
+        model = ir.to_proto(_build(modules, metadata, progress, headless))
+    depth, count = len(checkpoint.layers), deployment.stages
+    firsts = [depth * stage // count for stage in range(1, count)]
     with writing(path):
-        path.write_bytes(ir.to_proto(model).SerializeToString())
+        path.write_bytes(
+            in_stages(model, firsts, checkpoint.config.hidden_size).SerializeToString()
+        )
 
 
 def _build(modules: Modules, metadata: Metadata, progress: Progress, headless: bool) -> ir.Model:
@@ -72,15 +83,15 @@ def _build(modules: Modules, metadata: Metadata, progress: Progress, headless: b
     positions = typed(contract.POSITION_IDS, _INT64, ["batch", "length"])
     attention = Attention(modules, mask, positions)
     embedding = modules.matrix(None, Linear.holding(EMBEDDING))
-    hidden = look_up_rows(graph, embedding, ids, config.hidden_size)
+    hidden = graph.look_up(ids, embedding, config.vocab_size, config.hidden_size)
     hidden = graph.scaled(hidden, checkpoint.decoder.embedding_scale)
     for layer in checkpoint.layers:
         graph.scope, prefix = f"layers.{layer}/", layer_prefix(layer)
+        hidden.name = states_before(layer)
         normed = modules.norm(hidden, f"{prefix}.input_layernorm")
         hidden = graph.op("Add", hidden, attention.add(normed, layer))
         if layer == checkpoint.layers[-1]:  # nothing later reads the other positions
-            first = graph.op("Neg", graph.optional_input(contract.LOGITS_TO_KEEP))  # -0 keeps all
-            hidden = graph.op("Slice", hidden, first, [_END], [1])
+            hidden = graph.op("Slice", hidden, _first_kept(graph), [_END], [1])
         normed = modules.norm(hidden, f"{prefix}.post_attention_layernorm")
         hidden = graph.op("Add", hidden, feed_forward(modules, normed, layer))
         progress.advance()
@@ -90,7 +101,15 @@ def _build(modules: Modules, metadata: Metadata, progress: Progress, headless: b
     output.name, output.dtype = contract.LOGITS, FLOAT
     output.shape = ir.Shape(["batch", "kept_length", size])
     inputs = [ids, mask, positions, *attention.pasts]
-    return graph.model(inputs, [output, *attention.presents], metadata.to_properties())
+    properties = metadata.to_properties() | {contract.TARGET_KEY: graph.target}
+    return graph.model(inputs, [output, *attention.presents], properties)
+
+
+def _first_kept(graph: ModelGraph) -> ir.Value:
+    """-0 keeps all. It passes through an empty tensor's shape, which keeps it off a GPU."""
+    count = graph.optional_input(contract.LOGITS_TO_KEEP)
+    empty = graph.op("Expand", np.zeros((0, 1), np.float32), count)
+    return graph.op("Neg", graph.op("Shape", empty, start=1))
 
 
 def _logits(modules: Modules, hidden: ir.Value, embedding: Matrix) -> ir.Value:

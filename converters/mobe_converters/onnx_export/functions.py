@@ -18,6 +18,7 @@ from mobe_runtime.contract import TILE
 FLOAT = ir.DataType.FLOAT
 MICROSOFT = "com.microsoft"
 OPSETS = {"": OPSET, MICROSOFT: 1}
+_LARGEST_HALF = 65504.0
 
 
 class Form(Enum):
@@ -98,10 +99,8 @@ def _rotated(nodes: Nodes, values: ir.Value) -> ir.Value:
     return nodes.op("Reshape", blocks, nodes.op("Shape", values))
 
 
-def look_up_rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, columns: int) -> ir.Value:
-    """Rows of a packed matrix, read in place: a tied embedding is then stored once."""
-    assert matrix.weight.shape is not None
-    _, blocks, lanes, _, _ = matrix.weight.shape.numpy()
+def _rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, blocks: int, lanes: int) -> ir.Value:
+    """With their padding."""
     ids = nodes.op("Unsqueeze", ids, [2, 3, 4])
     panel, row = nodes.op("Div", ids, TILE), nodes.op("Mod", ids, TILE)
 
@@ -120,9 +119,7 @@ def look_up_rows(nodes: Nodes, matrix: Matrix, ids: ir.Value, columns: int) -> i
         scale = gather(matrix.scale, block[:, :1] * TILE // GROUP_SIZE)
         values = _dequantised(nodes, values, nodes.op("Unsqueeze", scale, [-1]))
     rows = nodes.op("Reshape", values, [0, 0, -1])
-    if matrix.scale is not None:
-        rows = _rotated(nodes, rows)
-    return nodes.op("Slice", rows, [0], [columns], [-1])
+    return rows if matrix.scale is None else _rotated(nodes, rows)
 
 
 def _attribute(nodes: Nodes, name: str) -> ir.Value:
@@ -239,13 +236,23 @@ def linear_function(overload: str, encoding: str, has_heads: bool) -> ir.Functio
     return _function(contract.LINEAR_OP, overload, inputs, nodes, [output], attributes)
 
 
-def attention_function(overload: str, latent: bool) -> ir.Function:
+def lookup_function(encoding: str, blocks: int, lanes: int) -> ir.Function:
+    """For a matrix whose second and third axes have those sizes."""
+    nodes = Nodes()
+    inputs = {name: ir.Value(name=name) for name in contract.LOOKUP_INPUTS}
+    rows = _rows(nodes, _matrix(inputs, "", encoding), inputs["ids"], blocks, lanes)
+    output = _first(nodes, rows, _attribute(nodes, "features"), -1)
+    attributes = dict.fromkeys(("rows", "features", "group_size"), ir.AttributeType.INT)
+    return _function(contract.LOOKUP_OP, encoding, inputs, nodes, [output], attributes)
+
+
+def attention_function(overload: str, latent: bool, cache: ir.DataType) -> ir.Function:
     """Latent keys serve as the values too, and the result is cut to `value_size`."""
     nodes = Nodes()
     inputs = {name: ir.Value(name=name) for name in contract.ATTENTION_INPUTS}
     query, key, value, past_key, past_value, last, bias, sinks = inputs.values()
-    if latent:
-        value, past_value = key, past_key
+    past_key = nodes.cast(past_key, FLOAT)
+    value, past_value = (key, past_key) if latent else (value, nodes.cast(past_value, FLOAT))
     queries = nodes.op("Concat", nodes.op("Shape", inputs["query"], start=1, end=2), [1], axis=0)
     attributes = dict.fromkeys(
         ("num_heads", "kv_num_heads", "local_window_size"), ir.AttributeType.INT
@@ -262,6 +269,12 @@ def attention_function(overload: str, latent: bool) -> ir.Function:
         overload="",
         **{name: ir.RefAttr(name, name, kind) for name, kind in attributes.items()},
     )
+    if cache != FLOAT:
+        held = (
+            nodes.op("Clip", each, -_LARGEST_HALF, _LARGEST_HALF)
+            for each in outputs[1 : 3 - latent]
+        )
+        outputs = [outputs[0], *(nodes.cast(each, cache) for each in held)]
     if latent:
         heads = _by_head(nodes, outputs[0], _attribute(nodes, "num_heads"), 2)
         kept = _first(nodes, heads, _attribute(nodes, "value_size"), -1)

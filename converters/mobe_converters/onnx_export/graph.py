@@ -1,6 +1,8 @@
 """A model under construction: weights go to the data file as they come, and are not kept."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +22,7 @@ from mobe_converters.onnx_export.functions import (
     attention_function,
     experts_function,
     linear_function,
+    lookup_function,
 )
 from mobe_converters.onnx_export.nodes import Nodes, typed
 from mobe_converters.onnx_export.packing import Packed, PackedProjection, integer_bits
@@ -32,8 +35,9 @@ ALIGNMENT = 4096  # a page, so that each tensor is mapped and used in place
 
 
 class ModelGraph(Nodes):
-    def __init__(self, data: BinaryIO) -> None:
+    def __init__(self, data: BinaryIO, target: str = "cpu") -> None:
         super().__init__()
+        self.target = target
         self.initializers: list[ir.Value] = []
         self._data = data
         self._optional_inputs: list[ir.Value] = []
@@ -56,6 +60,26 @@ class ModelGraph(Nodes):
         value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
         self.initializers.append(value)
         return value
+
+    # On CUDA, Split and Concat copy their sizes from the host, which a captured graph would then
+    # read after it is gone.
+    def split(self, values: ir.Value, sizes: Sequence[int]) -> Sequence[ir.Value]:
+        """Along the last axis."""
+        if self.target == "cpu":
+            return self.many(len(sizes), "Split", values, sizes, axis=-1)
+        bounds = pairwise(accumulate(sizes, initial=0))
+        return [self.op("Slice", values, [start], [end], [-1]) for start, end in bounds]
+
+    def joined(self, parts: Sequence[ir.Value], sizes: Sequence[int]) -> ir.Value:
+        """Along the last axis, on which they have these sizes."""
+        if self.target == "cpu":
+            return self.op("Concat", *parts, axis=-1)
+        bounds = pairwise(accumulate(sizes, initial=0))
+        placed = (
+            self.op("Pad", part, [start, sum(sizes) - end], None, [-1])
+            for part, (start, end) in zip(parts, bounds, strict=True)
+        )
+        return reduce(partial(self.op, "Add"), placed)
 
     def optional_input(self, name: str) -> ir.Value:
         """One integer, which is 0 unless the caller gives it."""
@@ -110,6 +134,12 @@ class ModelGraph(Nodes):
         output.dtype, output.shape = FLOAT, ir.Shape([None, None, size])
         return output
 
+    def look_up(self, ids: ir.Value, matrix: Matrix, rows: int, features: int) -> ir.Value:
+        assert matrix.weight.shape is not None
+        key, sizes = (contract.LOOKUP_OP, matrix.encoding), matrix.weight.shape.numpy()[1:3]
+        self._define(key, lambda: lookup_function(matrix.encoding, *sizes))
+        return self._call(*key, [ids, *matrix.inputs], features, rows=rows, features=features)
+
     def linear(self, hidden: ir.Value, matrix: Matrix, features: int, heads: int = 1) -> ir.Value:
         """With `heads`, each has its own run of the input, the matrix's rows and the output."""
         by_head = {"heads": heads} if heads > 1 else {}
@@ -120,15 +150,16 @@ class ModelGraph(Nodes):
 
     def attention(self, given: Mapping[str, ir.Value], **attributes: Any) -> Sequence[ir.Value]:
         """The attended values, the present keys and, unless they are latent, the present values."""
-        latent = "value" not in given
-        key = (contract.ATTENTION_OP, "latent" if latent else "")
-        self._define(key, lambda: attention_function(key[1], latent))
+        latent, cache = "value" not in given, given["past_key"].dtype or FLOAT
+        key = (contract.ATTENTION_OP, "latent" * latent + "_fp16" * (cache != FLOAT))
+        self._define(key, lambda: attention_function(key[1], latent, cache))
         inputs = map(given.get, contract.ATTENTION_INPUTS)
         outputs = self.many(
             3 - latent, key[0], *inputs, domain=contract.DOMAIN, overload=key[1], **attributes
         )
-        for output, rank in zip(outputs, (3, 4, 4), strict=False):
-            output.dtype, output.shape = FLOAT, ir.Shape([None] * rank)
+        outputs[0].dtype, outputs[0].shape = FLOAT, ir.Shape([None] * 3)
+        for present in outputs[1:]:
+            present.dtype, present.shape = cache, ir.Shape([None] * 4)
         return outputs
 
     def experts(

@@ -111,6 +111,7 @@ class Packer:
 
     def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
         self._checkpoint, self._precision = checkpoint, precision
+        self.is_floating = precision in DTYPES
 
     def linear(self, layer: int | None, linear: Linear) -> Packed:
         if isinstance(self._checkpoint, RoundedCheckpoint):
@@ -119,7 +120,7 @@ class Packer:
 
     def heads(self, matrices: torch.Tensor) -> Packed:
         """One for each head, as one matrix. They are small, and get 8 bits at least."""
-        precision = self._precision if self._precision in DTYPES else "int8"
+        precision = self._precision if self.is_floating else "int8"
         return pack(padded(matrices, -2).flatten(0, 1), precision)
 
     def projection(self, layer: int, projection: str) -> PackedProjection:

@@ -33,7 +33,8 @@ class Rotary:
             for length in (original, original + 1)
         )
         short_scale, long_scale = model.decoder.rotary_scales or (scale, scale)
-        reached = graph.op("Add", graph.op("ReduceMax", positions, [1]), 1)
+        furthest, _ = graph.many(2, "TopK", positions, [1])  # ReduceMax would need cuDNN
+        reached = graph.op("Add", furthest, 1)
         length = graph.op("Max", reached, graph.optional_input(contract.PLANNED_LENGTH))
         is_long = graph.op("Unsqueeze", graph.op("Greater", length, original), [2])
         return (

@@ -18,7 +18,7 @@ def _in_best_groups(nodes: Nodes, scores: ir.Value, routing: Routing) -> ir.Valu
     is_kept = nodes.op(
         "Equal", nodes.op("Transpose", kept, perm=[0, 1, 3, 2]), _column(routing.groups)
     )
-    is_kept = nodes.op("ReduceMax", nodes.cast(is_kept, ir.DataType.INT32), [-1])
+    is_kept = nodes.op("ReduceSum", nodes.cast(is_kept, ir.DataType.FLOAT), [-1])
     masked = nodes.op("Where", nodes.cast(is_kept, ir.DataType.BOOL), grouped, _EXCLUDED)
     return nodes.op("Reshape", masked, [0, 0, -1])
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from mobe_converters.calibration.documents import Document, read_documents
-from mobe_converters.calibration.windows import TEMPLATE_DATE, plain_text
+from mobe_converters.calibration.documents import Document, plain_text, read_documents
+from mobe_converters.calibration.windows import TEMPLATE_DATE
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.files import scratch_folder
 from mobe_converters.layerwise import sample

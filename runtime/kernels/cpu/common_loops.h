@@ -9,6 +9,7 @@
 #include "instruction_set.h"
 #include "integers.h"
 #include "scalars.h"
+#include "vectors.h"
 
 namespace mobe::cpu {
 namespace {
@@ -30,10 +31,7 @@ class Prefetcher {
   void operator()(int64_t step) const {
     if (streaming_) {
       // Bound by memory: stay a few tiles ahead.
-      const int64_t ahead = step + kAhead;
-      const uintptr_t tile = ahead < panel_.steps
-                                 ? address(panel_.tiles, at(panel_.tile_order, ahead))
-                                 : address(panel_.next, ahead - panel_.steps);
+      const uintptr_t tile = coming(step);
       for (int line = 0; line < kLines; ++line) fetch<3>(tile + line * kLine);
     } else {
       // Bound by arithmetic: each pass brings its share of the next panel nearer.
@@ -42,9 +40,22 @@ class Prefetcher {
     }
   }
 
+  uintptr_t coming(int64_t step) const {
+    const int64_t ahead = step + kAhead;
+    return ahead < panel_.steps ? address(panel_.tiles, at(panel_.tile_order, ahead))
+                                : address(panel_.next, ahead - panel_.steps);
+  }
+
+  // Between long runs of arithmetic, which a whole tile's fetches at once would hold up.
+  static void eighth(uintptr_t tile, int part) {
+    for (int line = kLines * part / 8; line < kLines * (part + 1) / 8; ++line) {
+      fetch<3>(tile + line * kLine);
+    }
+  }
+
  private:
   static constexpr int kLines = TileBytes / kLine;
-  static constexpr int kAhead = (4096 + TileBytes - 1) / TileBytes;
+  static constexpr int kAhead = ((TileBytes < 1024 ? 2560 : 4096) + TileBytes - 1) / TileBytes;
 
   // As an integer, since it may lie past the weights' end.
   uintptr_t address(const std::byte* tiles, int64_t tile) const {
@@ -161,22 +172,129 @@ void copy_blocks(const float* values, int64_t count, std::byte* blocks, size_t s
   }
 }
 
-template <template <int> class Kernel>
+// A lane holds one row of the panel, so no sum ever crosses lanes. It adds to `products`.
+template <class Isa, int Bits, int MostRows>
+struct IntegerKernel {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  static constexpr int kRows = MostRows, kTileBytes = Bits * kPlaneBytes;
+  static constexpr int kLanes = kLanesOf<Floats>, kVectors = kTile / kLanes;
+
+  template <int Rows>
+  [[gnu::noinline]] static void run(const Panel& given, const std::byte* const* rows,
+                                    float* products, const Prefetcher<kTileBytes>& prefetch) {
+    constexpr int kParts = Isa::parts(Rows);
+    const Panel panel = given;
+    const Unpacker<Isa, Bits> unpack(panel);
+    Floats sums[Rows][kVectors];
+    std::memcpy(sums, products, sizeof sums);
+    for (int64_t step = 0; step < panel.steps; ++step) {
+      const uintptr_t coming = prefetch.coming(step);
+      if (Bits == 8) prefetch(step);
+      const int64_t tile = at(panel.tile_order, step), block = at(panel.input_order, step);
+      const std::byte* weights = panel.tiles + tile * kTileBytes;
+      const uint16_t* scales = panel.scales + (tile >> panel.group_shift) * kTile;
+      const QuantisedBlock* inputs[Rows];
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) inputs[row] = &block_of(rows[row], block);
+#pragma GCC unroll 1
+      for (int first = 0; first < kVectors; first += kParts) {
+        Ints dots[Rows][kParts];
+#pragma GCC unroll 8
+        for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 8
+          for (Ints& dot : dots[row])
+            dot = Ints{} + (Isa::kSignedWeights ? 0 : inputs[row]->offset);
+        }
+        const std::byte* lanes = weights + first * sizeof(Ints);
+#pragma GCC unroll 8
+        for (int quad = 0; quad < kTile / 4; ++quad) {
+          // Columns that share a plane follow each other. Reading one again beats keeping it.
+          const int column = Bits < 8 ? quad / 2 * 4 + quad % 2 * 16 : quad * 4;
+          if (quad % 2 == 0) asm("" : "+r"(lanes));
+          if (Bits < 8) prefetch.eighth(coming, quad);
+          typename Isa::Bytes levels[kParts];
+#pragma GCC unroll 8
+          for (int part = 0; part < kParts; ++part) {
+            levels[part] = unpack(lanes + part * sizeof(Ints), column * kTile);
+            if constexpr (Isa::kSignedWeights) levels[part] ^= 0x80;
+          }
+#pragma GCC unroll 8
+          for (int row = 0; row < Rows; ++row) {
+            const Ints input = Ints{} + load<int32_t>(inputs[row]->values + column);
+#pragma GCC unroll 8
+            for (int part = 0; part < kParts; ++part) {
+              dots[row][part] = Isa::dot(dots[row][part], levels[part], input);
+            }
+          }
+        }
+#pragma GCC unroll 8
+        for (int part = 0; part < kParts; ++part) {
+          const Floats scale = Isa::widen(scales + (first + part) * kLanes);
+#pragma GCC unroll 8
+          for (int row = 0; row < Rows; ++row) {
+            sums[row][first + part] +=
+                __builtin_convertvector(dots[row][part], Floats) * inputs[row]->scale * scale;
+          }
+        }
+      }
+    }
+    std::memcpy(products, sums, sizeof sums);
+  }
+};
+
+// Many rows meet a few tiles at a time, unpacked once, while those stay in the first cache.
+template <class Isa, int Bits>
+void multiply_width(const Panel& panel, const std::byte* const* rows, int count, float* products) {
+  constexpr int kRun = 16, kSize = kTile * kTile, kPacked = Bits * kPlaneBytes;
+  using Bytes = typename Isa::Bytes;
+  using Wide = IntegerKernel<Isa, 8, Isa::kRows>;
+  std::memset(products, 0, count * kTile * sizeof(float));
+  if (Bits == 8 && count <= 2 * Isa::kRows) return multiply<Wide>(panel, rows, count, products);
+  if constexpr (Bits < 8) {
+    constexpr int kMost =
+        Isa::kRowsWhileUnpacking < Isa::kRows ? Isa::kRowsWhileUnpacking : Isa::kRows;
+    using Narrow = IntegerKernel<Isa, Bits, kMost>;
+    if (count <= Isa::kRowsWhileUnpacking) return multiply<Narrow>(panel, rows, count, products);
+  }
+  const Unpacker<Isa, Bits> unpack(panel);
+  alignas(64) std::byte tiles[kRun * kSize];
+  uint16_t scales[kRun * kTile];
+  int32_t blocks[kRun];
+  Panel run{tiles, scales, nullptr, 8, 0, 0, nullptr, blocks};
+  for (int64_t step = 0; step < panel.steps;) {
+    for (run.steps = 0; run.steps < kRun && step < panel.steps; ++run.steps, ++step) {
+      const int64_t tile = at(panel.tile_order, step);
+#pragma GCC unroll 32
+      for (int position = 0; position < kSize; position += sizeof(Bytes)) {
+        const Bytes levels = unpack(panel.tiles + tile * kPacked, position);
+        std::memcpy(tiles + run.steps * kSize + position, &levels, sizeof levels);
+      }
+      std::memcpy(scales + run.steps * kTile, panel.scales + (tile >> panel.group_shift) * kTile,
+                  kTile * sizeof(uint16_t));
+      blocks[run.steps] = int32_t(at(panel.input_order, step));
+    }
+    run.next = step < panel.steps ? panel.tiles + at(panel.tile_order, step) * kPacked : panel.next;
+    multiply<Wide>(run, rows, count, products);
+  }
+}
+
+template <class Isa>
 void multiply_integers(const Panel& panel, const std::byte* const* rows, int count,
                        float* products) {
   switch (panel.bits) {
     case 2:
-      return multiply<Kernel<2>>(panel, rows, count, products);
+      return multiply_width<Isa, 2>(panel, rows, count, products);
     case 3:
-      return multiply<Kernel<3>>(panel, rows, count, products);
+      return multiply_width<Isa, 3>(panel, rows, count, products);
     case 4:
-      return multiply<Kernel<4>>(panel, rows, count, products);
+      return multiply_width<Isa, 4>(panel, rows, count, products);
     case 5:
-      return multiply<Kernel<5>>(panel, rows, count, products);
+      return multiply_width<Isa, 5>(panel, rows, count, products);
     case 6:
-      return multiply<Kernel<6>>(panel, rows, count, products);
+      return multiply_width<Isa, 6>(panel, rows, count, products);
     default:
-      return multiply<Kernel<8>>(panel, rows, count, products);
+      return multiply_width<Isa, 8>(panel, rows, count, products);
   }
 }
 
@@ -233,18 +351,29 @@ void mix(const float* tiles, const float* weights, int64_t count, Activation act
   }
 }
 
-template <class Vector, int FloatRows, template <int> class Integers>
+template <class Isa, class Weight>
+constexpr Arithmetic floats() {
+  using Kernel = FloatKernel<typename Isa::Floats, Isa::kFloatRows, Weight>;
+  return {kTile * sizeof(float), copy_blocks, multiply<Kernel>};
+}
+
+template <class Isa, class Cached>
+constexpr Attending attending() {
+  return {attend_tile<Isa, Cached>, attend_few<Isa, Cached>};
+}
+
+template <class Isa>
 constexpr InstructionSet instruction_set() {
-  return {{kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp32>>},
-          {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Fp16>>},
-          {kTile * sizeof(float), copy_blocks, multiply<FloatKernel<Vector, FloatRows, Bf16>>},
-          {sizeof(QuantisedBlock), quantise_blocks<Vector>, multiply_integers<Integers>},
+  return {floats<Isa, Fp32>(),
+          floats<Isa, Fp16>(),
+          floats<Isa, Bf16>(),
+          {sizeof(QuantisedBlock), quantise_blocks<Isa>, multiply_integers<Isa>},
           add_bias,
           activate,
           accumulate,
           mix,
-          attend_tile<Vector, FloatRows>,
-          attend_one};
+          attending<Isa, float>(),
+          attending<Isa, uint16_t>()};
 }
 
 }  // namespace

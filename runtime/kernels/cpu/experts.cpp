@@ -65,7 +65,7 @@ class Chunk {
         routing_(operands.chosen + first * operands.top_k,
                  operands.routing + first * operands.top_k, tokens, operands.top_k,
                  operands.experts),
-        values_(operands.input + first * operands.hidden),
+        values_(static_cast<const float*>(operands.input.data) + first * operands.hidden),
         input_(arithmetic_, values_, tokens, operands.hidden, threads) {}
 
   void run(float* output) const {

@@ -41,10 +41,22 @@ constexpr float kNoSink = -2e38f;  // below any bias
 
 // One row's cache for one key head.
 struct Head {
-  const float *keys, *values;  // [positions, size]
-  const float* bias;           // [positions]
-  int64_t size, value_size;    // a value is the start of its row
-  int32_t window;              // how many keys a query sees, its own included
+  const void *keys, *values;  // [positions, size]
+  const float* bias;          // [positions]
+  int64_t size, value_size;   // a value is the start of its row
+  int32_t window;             // how many keys a query sees, its own included
+};
+
+constexpr int kFewQueries = 5;  // so few would leave most of a tile's lanes idle
+
+// For one type of cache. Queries are scaled, and their positions rise.
+struct Attending {
+  // For 32 queries, [size, 32]. The output has their layout.
+  void (*tile)(const Head& head, const float* queries, const int32_t* positions, const float* sinks,
+               float* output);
+  // For a few, [count, size]. So is the output.
+  void (*few)(const Head& head, const float* queries, const int32_t* positions, const float* sinks,
+              int count, float* output);
 };
 
 struct InstructionSet {
@@ -59,13 +71,9 @@ struct InstructionSet {
   // mixed = activation(the sum of weights[i] · tiles[i]), for fp32 tiles.
   void (*mix)(const float* tiles, const float* weights, int64_t count, Activation activation,
               float* mixed);
-  // For 32 scaled queries, [size, 32], at rising positions. The output has their layout.
-  void (*attend_tile)(const Head& head, const float* queries, const int32_t* positions,
-                      const float* sinks, float* output);
-  void (*attend_one)(const Head& head, const float* query, int32_t position, float sink,
-                     float* output);
+  Attending fp32_cache, fp16_cache;
 };
 
-extern const InstructionSet kPortable, kAvx2, kAvx512;
+extern const InstructionSet kPortable, kAvx2, kAvx512, kNeon;
 
 }  // namespace mobe::cpu

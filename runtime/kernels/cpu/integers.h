@@ -5,37 +5,40 @@
 
 #include "instruction_set.h"
 #include "scalars.h"
+#include "vectors.h"
 
 namespace mobe::cpu {
 namespace {
 
 // Reads a tile of any width as the bytes of an 8-bit one, so that one inner loop serves them all.
-// `Table` is an instruction set's lookup of 16 bytes.
-template <int Bits, class Table>
+template <class Isa, int Bits>
 class Unpacker {
  public:
-  using Bytes = typename Table::Bytes;
-  using Pairs = typename Table::Pairs;
-  static constexpr int kTileBytes = Bits * kPlaneBytes;
+  using Bytes = typename Isa::Bytes;
+  using Pairs = typename Isa::Pairs;
 
   explicit Unpacker(const Panel& panel) {
-    for (int i = 0; Bits < 8 && i < kTables; ++i) tables_[i] = Table::repeat(panel.levels + 16 * i);
+    for (int i = 0; Bits < 8 && i < kTables; ++i) tables_[i] = Isa::repeat(panel.levels + 16 * i);
   }
 
-  Bytes operator()(const std::byte* tile, int position) const {
+  [[gnu::always_inline]] Bytes operator()(const std::byte* tile, int position) const {
     if constexpr (Bits == 8) return load<Bytes>(tile + position);
-    constexpr int kLow = Bits < 4 ? 2 : 4;
-    const Bytes low = field<kLow>(tile, position);
-    const std::byte* high = tile + kLow * kPlaneBytes;
+    constexpr int kLow = Bits < 4 ? 2 : 4, kHigh = Bits == 6 ? 2 : 1;
+    const Pairs shifted = Pairs(plane<kLow>(tile, position)) >> place<kLow>(position);
+    const Bytes low = Bytes(shifted) & ((1 << kLow) - 1);
+    const auto from = [&](int table) { return Isa::pick(tables_[table], low); };
+    const auto by_high_bit = [&](int bit, Bytes set, Bytes clear) {
+      const Bytes flags = plane<kHigh>(tile + kLow * kPlaneBytes, position);
+      return Isa::choose(flags, place<kHigh>(position) + bit, set, clear);
+    };
     if constexpr (Bits == 3) {
-      return Table::pick(tables_[0], has<1>(high, position, 0) ? low + 4 : low);
+      return Isa::pick(tables_[0], by_high_bit(0, low + 4, low));
     } else if constexpr (Bits == 5) {
-      return pick_of_two(has<1>(high, position, 0), 0, low);
+      return by_high_bit(0, from(1), from(0));
     } else if constexpr (Bits == 6) {
-      const auto odd = has<2>(high, position, 0);
-      return has<2>(high, position, 1) ? pick_of_two(odd, 2, low) : pick_of_two(odd, 0, low);
+      return by_high_bit(1, by_high_bit(0, from(3), from(2)), by_high_bit(0, from(1), from(0)));
     } else {
-      return Table::pick(tables_[0], low);
+      return from(0);
     }
   }
 
@@ -44,22 +47,13 @@ class Unpacker {
 
   // A field of so many bits fills that many planes, once for each of its places in a byte.
   template <int Width>
-  static Bytes field(const std::byte* planes, int position) {
-    constexpr unsigned kSpan = Width * kPlaneBytes;
-    const Pairs shifted = load<Pairs>(planes + position % kSpan) >> int(position / kSpan * Width);
-    return Bytes(shifted) & ((1 << Width) - 1);
+  static Bytes plane(const std::byte* planes, unsigned position) {
+    return load<Bytes>(planes + position % (Width * kPlaneBytes));
   }
 
   template <int Width>
-  static auto has(const std::byte* planes, int position, int bit) {
-    constexpr unsigned kSpan = Width * kPlaneBytes;
-    const auto mask = uint8_t(1 << (position / kSpan * Width + bit));
-    return (load<Bytes>(planes + position % kSpan) & mask) != 0;
-  }
-
-  template <class Mask>
-  Bytes pick_of_two(Mask second, int first, Bytes codes) const {
-    return second ? Table::pick(tables_[first + 1], codes) : Table::pick(tables_[first], codes);
+  static int place(unsigned position) {
+    return position / (Width * kPlaneBytes) * Width;
   }
 
   Bytes tables_[kTables];
@@ -71,7 +65,7 @@ Vector butterflies(Vector values, std::index_sequence<Lane...> lanes) {
     return values;
   } else {
     const Vector signs{(Lane & Distance ? -1.0f : 1.0f)...};
-    return butterflies<2 * Distance>(Vector{values[Lane ^ Distance]...} + signs * values, lanes);
+    return butterflies<2 * Distance>(swapped<Distance>(values) + signs * values, lanes);
   }
 }
 
@@ -98,20 +92,33 @@ void rotate(const float* values, float* rotated) {
   std::memcpy(rotated, parts, sizeof parts);
 }
 
+// Where products saturate in pairs, a pair's sum counts too: 255 times 128 still fits in 16 bits.
+// Magnitudes are compared as integers, so that a NaN wins and reaches the scale.
+template <class Isa>
+float largest_magnitude(const float* values) {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  constexpr int kLanes = sizeof(Floats) / sizeof(float);
+  Ints peaks = {};
+  const auto include = [&](auto vector) {
+    const Ints magnitudes = Ints(vector) & 0x7fffffff;
+    peaks = magnitudes > peaks ? magnitudes : peaks;
+  };
+  for (int i = 0; i < kTile; i += kLanes) {
+    const auto vector = load<Floats>(values + i);
+    include(vector);
+    if constexpr (Isa::kPairsSaturate) include(vector + swapped<1>(vector));
+  }
+  return bits<float>(folded(peaks, [](Ints a, Ints b) { return a > b ? a : b; }));
+}
+
 // Integer weights are stored rotated, which spreads their outliers and the activations' too.
-template <class Vector>
+template <class Isa>
 void quantise_blocks(const float* source, int64_t count, std::byte* blocks, size_t stride) {
   for (; count > 0; --count, source += kTile, blocks += stride) {
-    alignas(Vector) float values[kTile];
-    rotate<Vector>(source, values);
-    // Compared as integers, so that a NaN wins and reaches the scale.
-    int32_t peak = 0;
-#pragma omp simd reduction(max : peak)
-    for (int i = 0; i < kTile; ++i) {
-      const int32_t magnitude = bits<int32_t>(values[i]) & 0x7fffffff;
-      peak = magnitude > peak ? magnitude : peak;
-    }
-    const float largest = bits<float>(peak);
+    alignas(64) float values[kTile];
+    rotate<typename Isa::Floats>(source, values);
+    const float largest = largest_magnitude<Isa>(values);
     const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
     auto& block = *reinterpret_cast<QuantisedBlock*>(blocks);
     int32_t sum = 0;

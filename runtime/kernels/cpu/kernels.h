@@ -35,12 +35,13 @@ class Threads {
 
 void linear(const LinearOperands& operands, float* output, const Settings& settings,
             const Threads& threads);
+void look_up(const LookupOperands& operands, float* output, const Threads& threads);
 // With no `clamping`, the activation is SiLU.
 void experts(const ExpertsOperands& operands, const Clamping* clamping, float* output,
              const Settings& settings, const Threads& threads);
 // `keys` and `values` are the present cache, and may be the past's own buffers. In latent attention
 // they are one.
-void attention(const AttentionOperands& operands, float scale, float* output, float* keys,
-               float* values, const Settings& settings, const Threads& threads);
+void attention(const AttentionOperands& operands, float scale, float* output, void* keys,
+               void* values, const Settings& settings, const Threads& threads);
 
 }  // namespace mobe::cpu

@@ -28,9 +28,10 @@ void linear(const LinearOperands& operands, float* output, const Settings& setti
   const int64_t heads = operands.heads;
   for (int64_t first = 0; first < operands.tokens; first += kChunk) {
     const int64_t tokens = std::min<int64_t>(kChunk, operands.tokens - first);
-    const Activations input(arithmetic_for(operands.matrix, settings),
-                            operands.input + first * heads * operands.in, tokens * heads,
-                            operands.in, threads);
+    const Activations input(
+        arithmetic_for(operands.matrix, settings),
+        static_cast<const float*>(operands.input.data) + first * heads * operands.in,
+        tokens * heads, operands.in, threads);
     float* written = output + first * heads * operands.out;
     if (heads > 1) {
       multiply_by_head(operands, input, tokens, written, threads);

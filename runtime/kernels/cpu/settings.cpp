@@ -4,8 +4,20 @@
 
 #include "kernels.h"
 
+#if defined(MOBE_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace mobe::cpu {
 namespace {
+
+#if defined(MOBE_ARM) && defined(__linux__)
+bool has_dot_products() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(MOBE_ARM) && defined(__APPLE__)
+bool has_dot_products() { return true; }
+#elif defined(MOBE_ARM)
+bool has_dot_products() { return false; }
+#endif
 
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
@@ -24,6 +36,9 @@ const InstructionSet* choose_instructions(const std::string& wanted) {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")},
       // Every processor with these two has F16C as well.
       {"avx2", &kAvx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#endif
+#ifdef MOBE_ARM
+      {"neon", &kNeon, has_dot_products()},
 #endif
       {"portable", &kPortable, true},
   };
