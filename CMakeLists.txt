@@ -17,6 +17,12 @@ else()
   add_library(mobe_ops MODULE ${kernels}/entry.cpp ${kernels}/ort_plugin.cpp)
   set_target_properties(mobe_ops PROPERTIES PREFIX lib SUFFIX .so)
   install(TARGETS mobe_ops LIBRARY DESTINATION mobe_runtime)
+  install(FILES plugins/register_mobe.py DESTINATION optimum/commands/register)
+  # `package --platform` compiles these for another processor.
+  install(FILES CMakeLists.txt DESTINATION mobe_runtime/sources)
+  install(DIRECTORY runtime/kernels DESTINATION mobe_runtime/sources/runtime
+    FILES_MATCHING PATTERN *.cpp PATTERN *.h PATTERN __pycache__ EXCLUDE
+  )
 endif()
 
 target_sources(mobe_ops PRIVATE

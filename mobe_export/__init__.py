@@ -1,5 +1,6 @@
 """Makes mixture-of-experts models smaller, and exports them for ONNX Runtime."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from mobe_converters.reports import (
     Agreement,
     Analysis,
     Benchmark,
+    Bundle,
     Estimate,
     Evaluation,
     LayerProfile,
@@ -20,11 +22,14 @@ from mobe_converters.reports import (
     Tuning,
     TuningPoint,
 )
+from mobe_export import auto_classes
 from mobe_export.benchmark import bench
-from mobe_runtime import MobeError, load
+from mobe_runtime import MobeError, load, serve
+from mobe_runtime.text import Message
 
 if TYPE_CHECKING:
     from mobe_export.analysis import analyze
+    from mobe_export.bundle import package
     from mobe_export.evaluation import eval
     from mobe_export.pipeline import compress, convert, estimate, expand, export, finetune
 
@@ -32,6 +37,7 @@ __all__ = [
     "Agreement",
     "Analysis",
     "Benchmark",
+    "Bundle",
     "Estimate",
     "Evaluation",
     "LayerProfile",
@@ -46,6 +52,7 @@ __all__ = [
     "TuningPoint",
     "analyze",
     "bench",
+    "chat",
     "compress",
     "convert",
     "estimate",
@@ -54,7 +61,11 @@ __all__ = [
     "export",
     "finetune",
     "generate",
+    "package",
+    "serve",
 ]
+
+auto_classes.register()
 
 
 def generate(
@@ -68,9 +79,22 @@ def generate(
     return load(model, threads, device).generate(prompt, **options)
 
 
+def chat(
+    model: str | PathLike[str],
+    messages: Sequence[Message],
+    threads: int | None = None,
+    device: str = "cpu",
+    **options: Any,
+) -> str:
+    """The assistant's next reply."""
+    return load(model, threads, device).chat(messages, **options)
+
+
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, which `--help` and `generate` should not wait for.
     if name in __all__:
-        module = {"analyze": "analysis", "eval": "evaluation"}.get(name, "pipeline")
+        module = {"analyze": "analysis", "eval": "evaluation", "package": "bundle"}.get(
+            name, "pipeline"
+        )
         return getattr(import_module(f"mobe_export.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

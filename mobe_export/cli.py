@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 import mobe_export
-import mobe_runtime
 from mobe_converters.options import (
     ACTIVATIONS,
     DEFAULT_PRECISION,
@@ -20,7 +19,9 @@ from mobe_converters.options import (
     FORMS,
     LOSSES,
     MEMORY_MODES,
+    PLATFORMS,
     PRECISIONS,
+    PURPOSES,
     SHARING_MODES,
     TARGETS,
     TUNING_TOKENS,
@@ -30,22 +31,11 @@ from mobe_converters.options import (
     TuningOptions,
 )
 from mobe_export.terminal import Result, TerminalProgress, describe
-from mobe_runtime.errors import MobeError
-from mobe_runtime.model import GenerationOptions
-
-Command = Callable[..., None]
-Decorator = Callable[[Command], Command]
+from mobe_runtime import cli as runtime_cli
+from mobe_runtime.cli import SETTINGS, Commands, Decorator, model_file, placed_model, together
 
 
-class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        try:
-            return super().invoke(context)
-        except MobeError as error:
-            raise click.ClickException(str(error)) from error
-
-
-@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
+@click.group(cls=Commands, context_settings=SETTINGS, commands=dict(runtime_cli.main.commands))
 @click.version_option(package_name="mobe-export")
 def main() -> None:
     """Make a mixture-of-experts model smaller, and run it on ONNX Runtime.
@@ -60,17 +50,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-def _together(*decorators: Decorator) -> Decorator:
-    def apply(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
 def _in_and_out(source: str, out: str, out_help: str) -> Decorator:
-    return _together(
+    return together(
         click.option("--in", "source", required=True, metavar="SRC", help=source),
         click.option("--out", required=True, metavar=out, help=out_help),
     )
@@ -78,7 +59,7 @@ def _in_and_out(source: str, out: str, out_help: str) -> Decorator:
 
 _ANY_SOURCE = "A folder, a hub id, or a short name such as qwen3-30b."
 _ANY_TEXT = "Text, JSON Lines, or a hub data set as OWNER/NAME[:CONFIG[:SPLIT]]."
-_to_onnx = _together(
+_to_onnx = together(
     _in_and_out(_ANY_SOURCE, "FILE.onnx", "The model; its weights go to FILE.onnx.data."),
     click.option(
         "--precision",
@@ -102,7 +83,7 @@ _to_onnx = _together(
     ),
 )
 _REDUCTION = "The share of the model's parameters to remove. 0 keeps the experts whole."
-_resuming = _together(
+_resuming = together(
     click.option("--seed", default=CompressOptions.seed, help="The same seed, the same result."),
     click.option(
         "--work-dir",
@@ -111,7 +92,7 @@ _resuming = _together(
         help="For the resume files.",
     ),
 )
-_calibrating = _together(
+_calibrating = together(
     click.option(
         "--effort",
         type=click.Choice(list(EFFORTS)),
@@ -127,7 +108,7 @@ _calibrating = _together(
     ),
     _resuming,
 )
-_factoring = _together(
+_factoring = together(
     click.option(
         "--form",
         type=click.Choice(FORMS),
@@ -171,7 +152,7 @@ _single_pass = click.option(
 )
 _page = click.option("--report", metavar="FILE.html", help="Also write a page with plots.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-_reporting = _together(
+_reporting = together(
     click.option("--force", is_flag=True, help="Replace an existing output."), _json
 )
 
@@ -195,7 +176,7 @@ def _run_together(function: Callable[..., Result], as_json: bool, **arguments: A
         _run(function, as_json, distributed=distributed, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: convert --in granite-1b --out mobe.onnx --max-size 600MB")
 @_to_onnx
 @click.option(
     "--reduction",
@@ -222,7 +203,7 @@ def convert(dry_run: bool, as_json: bool, force: bool, **arguments: Any) -> None
         _run_together(mobe_export.convert, as_json, force=force, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: analyze --in granite-1b --report granite.html")
 @click.option("--in", "source", required=True, metavar="SRC", help=_ANY_SOURCE)
 @_page
 @_calibrating
@@ -233,7 +214,7 @@ def analyze(**arguments: Any) -> None:
     _run(mobe_export.analyze, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: compress --in granite-1b --out smaller")
 @_in_and_out(_ANY_SOURCE, "DIR", "The MoBE checkpoint.")
 @click.option("--reduction", type=float, show_default=str(DEFAULT_REDUCTION), help=_REDUCTION)
 @_factoring
@@ -247,7 +228,7 @@ def compress(**arguments: Any) -> None:
     _run_together(mobe_export.compress, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: finetune --in smaller --teacher granite-1b --out tuned")
 @_in_and_out("A MoBE checkpoint.", "DIR", "The fine-tuned checkpoint.")
 @click.option("--teacher", required=True, metavar="SRC", help=f"The original. {_ANY_SOURCE}")
 @click.option(
@@ -282,7 +263,7 @@ def finetune(**arguments: Any) -> None:
     _run_together(mobe_export.finetune, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: export --in smaller --out mobe.onnx --precision int8")
 @_to_onnx
 @_top_k
 @_calibrating
@@ -293,7 +274,7 @@ def export(**arguments: Any) -> None:
     _run_together(mobe_export.export, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: expand --in smaller --out plain")
 @_in_and_out("A MoBE checkpoint.", "DIR", "The plain checkpoint.")
 @click.option(
     "--dtype",
@@ -306,7 +287,7 @@ def expand(**arguments: Any) -> None:
     _run(mobe_export.expand, **arguments)
 
 
-@main.command()
+@main.command(epilog="Example: eval --in mobe.onnx --against granite-1b")
 @click.option(
     "--in", "source", required=True, metavar="MODEL", help="An ONNX file or a checkpoint."
 )
@@ -326,40 +307,12 @@ def eval(**arguments: Any) -> None:
     _run(mobe_export.eval, **arguments)
 
 
-_MODELS_OWN = "the model's"
-_model = _together(
-    click.option("--model", required=True, metavar="FILE.onnx", help="From convert or export."),
-    click.option(
-        "--device", default="cpu", help="cpu, cuda, or one for each stage, such as cuda:2,cuda:3."
-    ),
-)
-
-
-@main.command()
-@_model
-@click.option("--prompt", required=True, help="The user's message.")
-@click.option(
-    "--max-new-tokens", default=GenerationOptions.max_new_tokens, help="Stop after so many."
-)
-@click.option("--temperature", type=float, show_default=_MODELS_OWN, help="0 is greedy.")
-@click.option("--top-k", type=int, show_default=_MODELS_OWN, help="Sample from the K likeliest.")
-@click.option("--top-p", type=float, show_default=_MODELS_OWN, help="Sample from this much mass.")
-@click.option("--seed", type=int, help="Makes sampling repeatable.")
-@click.option("--raw", is_flag=True, help="Continue the prompt, without the chat template.")
-@click.option("--threads", type=int, show_default="one a core", help="CPU threads.")
-def generate(model: str, prompt: str, threads: int | None, device: str, **options: Any) -> None:
-    """Print the model's answer as it is made."""
-    for piece in mobe_runtime.load(model, threads, device).stream(prompt, **options):
-        click.echo(piece, nl=False)
-    click.echo()
-
-
 def _counts(name: str, default: tuple[int, ...], about: str) -> Decorator:
     return click.option(name, type=int, multiple=True, default=default, help=f"{about} Repeatable.")
 
 
-@main.command()
-@_model
+@main.command(epilog="Example: bench --model mobe.onnx --batch 1 --batch 8")
+@placed_model
 @_counts("--prompt-tokens", BenchOptions.prompt_tokens, "In each sequence.")
 @_counts("--batch", BenchOptions.batch, "Sequences that decode together.")
 @_counts("--threads", BenchOptions.threads, "By default, one a core.")
@@ -369,3 +322,22 @@ def _counts(name: str, default: tuple[int, ...], about: str) -> Decorator:
 def bench(**arguments: Any) -> None:
     """Measure prefill, decoding, the first token, loading and memory."""
     _run(mobe_export.bench, **arguments)
+
+
+@main.command(epilog="Example: package --model mobe.onnx --out bundle --for edge")
+@model_file
+@click.option("--out", required=True, metavar="DIR", help="The bundle.")
+@click.option(
+    "--for",
+    "purpose",
+    type=click.Choice(PURPOSES),
+    default=PURPOSES[0],
+    help="edge also loads in onnxruntime-genai; server adds a Dockerfile.",
+)
+@click.option(
+    "--platform", type=click.Choice(PLATFORMS), show_default="this one", help="Cross-compile."
+)
+@_reporting
+def package(**arguments: Any) -> None:
+    """Write a folder that runs the model with no torch, transformers or compiler."""
+    _run(mobe_export.package, **arguments)

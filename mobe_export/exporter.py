@@ -21,6 +21,7 @@ from mobe_converters.options import (
 )
 from mobe_converters.progress import SILENT, Progress
 from mobe_converters.reports import Agreement, Report
+from mobe_export.card import add_card
 
 # Of every window: rounding can upset a first token's attention sink, and its whole window with it.
 _PARITY_LENGTH = 48
@@ -71,11 +72,11 @@ class Exporter:
         quality = None
         if compare:
             quality = self._compare(path, self._source, self._windows, "Measuring")
-        report = size_report(
-            self._source, converted.plan.parameters, path, folder_bytes(path.parent)
-        )
+        report = size_report(self._source, converted.plan.parameters, path, 0)
         measured = replace(report, parity=parity, quality=quality, tuning=converted.tuning)
-        return replace(measured, precision=self._precision)
+        measured = replace(measured, precision=self._precision)
+        add_card(path, self._source, measured)
+        return replace(measured, output_bytes=folder_bytes(path.parent))
 
     def _compare(
         self, path: Path, checkpoint: Checkpoint, windows: torch.Tensor, stage: str

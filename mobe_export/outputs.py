@@ -1,7 +1,7 @@
 """Checks on where a command will write, made before any work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mobe_converters.checkpoints.names import CONFIG_FILE
@@ -9,6 +9,7 @@ from mobe_runtime.contract import data_path
 from mobe_runtime.errors import MobeError
 
 StrPath = str | os.PathLike[str]
+CHECKSUMS = "SHA256SUMS"
 
 
 def _refuse_existing(path: Path, option: str, force: bool) -> None:
@@ -37,20 +38,43 @@ def page_output(out: StrPath, force: bool) -> Path:
     return _file_output(out, "--report", force, [".html", ".htm"])
 
 
-def folder_output(out: StrPath, option: str, force: bool) -> Path:
-    """Even --force replaces only a checkpoint: a slip must not erase a folder of other things."""
+def _folder_output(
+    out: StrPath, option: str, force: bool, kind: str, is_of_kind: Callable[[Path], bool]
+) -> Path:
+    """Even --force replaces only its own kind: a slip must not erase a folder of other things."""
     folder = Path(out).expanduser().resolve()
     if folder.exists() and not folder.is_dir():
         raise MobeError(f"{option}: {folder} is a file, and the output is a folder.")
-    if folder.exists() and (entries := list(folder.iterdir())):
-        is_checkpoint = (folder / CONFIG_FILE).is_file() and any(folder.glob("*.safetensors"))
-        if not is_checkpoint or any(entry.is_dir() for entry in entries):
+    if folder.exists() and any(folder.iterdir()):
+        if not is_of_kind(folder):
             raise MobeError(
-                f"{option}: {folder} already exists and holds more than a checkpoint, so it "
+                f"{option}: {folder} already exists and holds more than a {kind}, so it "
                 "will not be replaced, even with --force."
             )
         _refuse_existing(folder, option, force)
     return folder
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    has_weights = (folder / CONFIG_FILE).is_file() and any(folder.glob("*.safetensors"))
+    return has_weights and not any(map(Path.is_dir, folder.iterdir()))
+
+
+def _is_bundle(folder: Path) -> bool:
+    sums = folder / CHECKSUMS
+    if not sums.is_file() or not (folder / "mobe_runtime").is_dir():
+        return False
+    lines = sums.read_text("utf-8", errors="replace").splitlines()
+    listed = {sums, *(folder / line.partition("  ")[2] for line in lines)}
+    return all(f in listed or f.suffix == ".pyc" for f in folder.rglob("*") if not f.is_dir())
+
+
+def folder_output(out: StrPath, option: str, force: bool) -> Path:
+    return _folder_output(out, option, force, "checkpoint", _is_checkpoint)
+
+
+def bundle_output(out: StrPath, force: bool) -> Path:
+    return _folder_output(out, "--out", force, "bundle", _is_bundle)
 
 
 def require_apart(folder: Path, option: str, others: Sequence[StrPath | None]) -> None:

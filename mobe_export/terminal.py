@@ -7,8 +7,9 @@ from types import TracebackType
 from rich import progress as bars
 from rich.console import Console
 
+from mobe_converters.options import size_words
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Analysis, Benchmark, Estimate, Evaluation, Report
+from mobe_converters.reports import Analysis, Benchmark, Bundle, Estimate, Evaluation, Report
 from mobe_export.tables import Table, layer_table, prediction_table
 
 _LOG_SECONDS = 30
@@ -70,12 +71,16 @@ class TerminalProgress(Progress):
         self._console.print(message)
 
 
-Result = Report | Estimate | Evaluation | Analysis | Benchmark
+Result = Report | Estimate | Evaluation | Analysis | Benchmark | Bundle
 
 
 def describe(report: Result) -> str:
     if isinstance(report, Estimate):
         return "\n".join([_aligned(report.describe()), *report.shortfalls])
+    if isinstance(report, Bundle):
+        runs = "mobe_runtime" + ", or onnxruntime-genai" * report.loads_in_genai
+        size = size_words(report.output_bytes)
+        return _aligned({"Wrote": report.output, "Size": size, "Runs on": runs})
     if isinstance(report, Benchmark):
         return _describe_benchmark(report)
     if isinstance(report, Analysis):

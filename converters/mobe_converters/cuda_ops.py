@@ -12,9 +12,10 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import nn
 
-from mobe_converters.geometry import Geometry
+from mobe_converters.checkpoints.checkpoint import Checkpoint
+from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.onnx_export.graph import ModelGraph
-from mobe_converters.onnx_export.packing import PackedProjection
+from mobe_converters.onnx_export.packing import PackedProjection, Packer
 from mobe_runtime import contract, library_path
 from mobe_runtime.errors import MobeError
 
@@ -121,6 +122,18 @@ class PackedExperts(nn.Module):
         self._attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         held: list[Any] = [value and value.const_value for value in node.inputs]
         self._weights = [each and torch.as_tensor(each.raw, device=device) for each in held]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, layer: int, device: torch.device) -> "PackedExperts":
+        """In bf16."""
+        packer = Packer(checkpoint, "bf16")
+        return cls(
+            (packer.projection(layer, name) for name in PROJECTIONS),
+            checkpoint.geometry,
+            device,
+            checkpoint.neuron_biases(layer),
+            checkpoint.decoder.clamped_gating,
+        )
 
     def forward(
         self, hidden: torch.Tensor, chosen: torch.Tensor, routing: torch.Tensor

@@ -10,8 +10,6 @@ from torch import nn
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.names import EMBEDDING, OUTPUT_HEAD
 from mobe_converters.cuda_ops import PackedExperts
-from mobe_converters.geometry import PROJECTIONS
-from mobe_converters.onnx_export.packing import Packer
 from mobe_converters.streaming import ExpertWeights, StreamedExperts, holds_experts
 
 _BATCH_TOKENS = 2048
@@ -141,7 +139,7 @@ class LayerwiseModel:
         block = self._layers[index].get_submodule(self.checkpoint.family.block)
         own = block.experts
         block.experts = (
-            self._packed(index)
+            PackedExperts.of(self.checkpoint, index, self.device)
             if self._packs
             else StreamedExperts(
                 own, ExpertWeights(self.checkpoint, index, self.device, self.dtype)
@@ -151,16 +149,6 @@ class LayerwiseModel:
             yield
         finally:
             block.experts = own
-
-    def _packed(self, index: int) -> PackedExperts:
-        checkpoint, packer = self.checkpoint, Packer(self.checkpoint, "bf16")
-        return PackedExperts(
-            (packer.projection(index, name) for name in PROJECTIONS),
-            checkpoint.geometry,
-            self.device,
-            checkpoint.neuron_biases(index),
-            checkpoint.decoder.clamped_gating,
-        )
 
     @contextmanager
     def watching(self, name: str) -> Iterator[list[Call]]:

@@ -145,3 +145,10 @@ class Timing:
 @dataclass(frozen=True)
 class Benchmark:
     timings: list[Timing]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    output: str
+    output_bytes: int
+    loads_in_genai: bool

@@ -2,6 +2,7 @@
 
 from mobe_runtime.errors import MobeError
 from mobe_runtime.library import library_path
-from mobe_runtime.model import Model, load
+from mobe_runtime.model import Completion, Model, load
+from mobe_runtime.server import serve
 
-__all__ = ["MobeError", "Model", "library_path", "load"]
+__all__ = ["Completion", "MobeError", "Model", "library_path", "load", "serve"]

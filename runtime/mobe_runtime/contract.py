@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 _VERSION_KEY = "mobe.format_version"
 TARGET_KEY = "mobe.target"
 STAGES_KEY = "mobe.stages"
+CARD_KEY = "mobe.card"
 
 DOMAIN = "ai.mobe"
 DOMAIN_VERSION = 1

@@ -48,12 +48,14 @@ class Decoder:
         if device.count(",") not in (0, len(later)):
             raise MobeError(f"--device must name one device, or {1 + len(later)}: one a stage.")
         self._stages = [first, *(opened(*each) for each in enumerate(later, 1))]
+        self.plans_length = contract.PLANNED_LENGTH in first.other_inputs
+        self.properties: dict[str, str] = properties
         self.vocabulary: int = self._stages[-1].result.shape[-1]
 
     def new_cache(self, rows: int, capacity: int) -> Cache:
         try:
             return Cache(self._stages, rows, capacity)
-        except (MemoryError, RuntimeError) as error:  # the second is a GPU's
+        except (OSError, OverflowError, RuntimeError) as error:  # the last is a GPU's
             raise MobeError(
                 f"A cache of {rows * capacity:,} tokens does not fit in memory."
             ) from error
@@ -65,9 +67,9 @@ class Decoder:
             logits: np.ndarray = self.forward(cache, chunk, first_row=row, keep=1)[0, 0]
         return logits
 
-    def step(self, cache: Cache, tokens: Sequence[int]) -> np.ndarray:
+    def step(self, cache: Cache, tokens: Sequence[int], first_row: int = 0) -> np.ndarray:
         """Appends one token to each row. Gives [rows, vocabulary]."""
-        return self.forward(cache, np.array(tokens, np.int64)[:, None])[:, 0]
+        return self.forward(cache, np.array(tokens, np.int64)[:, None], first_row)[:, 0]
 
     def forward(
         self, cache: Cache, tokens: np.ndarray, first_row: int = 0, keep: int | None = None

@@ -1,50 +1,53 @@
-"""Generation in three layers: tokens, a stream of text on them, and one call on that."""
+"""The calls that programs make: one answer or a batch, whole or as a stream."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from mobe_runtime.batching import Batch
 from mobe_runtime.decoder import Decoder
 from mobe_runtime.errors import MobeError
-from mobe_runtime.sampling import Sampling
+from mobe_runtime.generation import Generation, GenerationOptions, Logprob, Piece
 from mobe_runtime.text import Message, TextCodec
+
+Prompt = str | Sequence[Message]
+
+_MOST_ROWS = 16  # of a longer list of prompts, the rest wait for a row
 
 
 @dataclass(frozen=True)
-class GenerationOptions:
-    """Sampling options left as None take the model's own defaults."""
+class Completion:
+    text: str
+    tokens: list[int]  # the new ones, with any that ended it
+    finish_reason: str | None  # "stop" or "length"
+    logprobs: list[Logprob]  # if they were asked for
+    prompt_tokens: int
 
-    max_new_tokens: int = 1024
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    raw: bool = False  # continue the text as it is, without the chat template
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise MobeError(f"--max-new-tokens must be at least 1, not {self.max_new_tokens}.")
-        if self.seed is not None and self.seed < 0:
-            raise MobeError(f"--seed must be 0 or more, not {self.seed}.")
-
-    def sampling(self, defaults: dict[str, Any]) -> Sampling:
-        values = {field.name: getattr(self, field.name) for field in fields(Sampling)}
-        given = {name: value for name, value in values.items() if value is not None}
-        if given and not defaults["temperature"]:
-            defaults = {"temperature": 1.0}  # whoever asks for top-p means to sample
-        return Sampling(**defaults | given)
+    @classmethod
+    def of(cls, generation: Generation, pieces: Sequence[Piece]) -> "Completion":
+        return cls(
+            "".join(piece.text for piece in pieces),
+            generation.tokens[generation.prompt_length :],
+            pieces[-1].finish_reason,
+            [piece.logprob for piece in pieces if piece.logprob],
+            generation.prompt_length,
+        )
 
 
 class Model:
-    """`options` are the fields of `GenerationOptions`. Threads may share one model."""
+    """`options` are the fields of `GenerationOptions`. Threads may share one model.
+
+    It keeps its last cache, so that the next turn of a chat reads only what is new.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.codec = TextCodec(decoder.metadata)
+        self._spare: deque[Batch] = deque(maxlen=1)
 
     def generate(self, prompt: str, **options: Any) -> str:
         """The answer to `prompt`, as a user's message where the model has a chat template."""
@@ -54,41 +57,52 @@ class Model:
         """The assistant's reply to messages that each have a `role` and a `content`."""
         return "".join(self.stream(messages, **options))
 
-    def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text as it is made, in pieces that never split a character."""
+        generation = self.start(prompt, GenerationOptions(**options))
+        return (piece.text for _, piece in self._pieces([generation]) if piece.text)
+
+    def complete(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Answers them together, which is faster than one at a time."""
+        if isinstance(prompts, str):
+            raise MobeError("complete takes a list of prompts.")
         settings = GenerationOptions(**options)
+        pieces: dict[Generation, list[Piece]] = {self.start(each, settings): [] for each in prompts}
+        for generation, piece in self._pieces([*pieces]) if pieces else ():
+            pieces[generation].append(piece)
+        return [Completion.of(*each) for each in pieces.items()]
+
+    def start(
+        self, prompt: Prompt, options: GenerationOptions, context: int | None = None
+    ) -> Generation:
+        """For a `Batch`, whose capacity may be a shorter `context` than the model's."""
+        metadata = self.decoder.metadata
         if not isinstance(prompt, str):
             tokens = self.codec.encode_chat(prompt)
-        elif settings.raw or not self.codec.has_chat_template:
+        elif options.raw or not self.codec.has_chat_template:
             tokens = self.codec.encode(prompt)
         else:
             tokens = self.codec.encode_chat([{"role": "user", "content": prompt}])
-        return self.codec.decode(self.continue_tokens(tokens, settings), after=tokens)
+        return Generation(tokens, options, metadata, self.codec, context or metadata.context_length)
 
-    def continue_tokens(self, prompt: Sequence[int], options: GenerationOptions) -> Iterator[int]:
-        """New tokens until a stop token, `max_new_tokens` or the end of the context."""
-        metadata = self.decoder.metadata
-        if not prompt:
-            raise MobeError("The prompt is empty.")
-        if len(prompt) >= metadata.context_length:
-            raise MobeError(
-                f"The prompt has {len(prompt):,} tokens, which leaves no room in the model's "
-                f"context of {metadata.context_length:,}."
-            )
-        count = min(options.max_new_tokens, metadata.context_length - len(prompt))
-        return self._tokens(prompt, count, options.sampling(metadata.sampling), options.seed)
+    def _batch(self, rows: int, longest: int) -> Batch:
+        # A power of two, so that a growing chat is seldom read again.
+        capacity = min(1 << (longest - 1).bit_length(), self.decoder.metadata.context_length)
+        with suppress(IndexError):
+            cache = (spare := self._spare.pop()).cache
+            serves = cache.capacity > capacity and not self.decoder.plans_length
+            if len(cache.lengths) == rows and (serves or cache.capacity == capacity):
+                return spare
+        return Batch(self.decoder, rows, capacity)
 
-    def _tokens(
-        self, prompt: Sequence[int], count: int, sampling: Sampling, seed: int | None
-    ) -> Iterator[int]:
-        generator = np.random.default_rng(seed)
-        cache = self.decoder.new_cache(rows=1, capacity=len(prompt) + count)
-        for _ in range(count):
-            token = sampling.choose(self.decoder.prefill(cache, prompt), generator)
-            if token in self.decoder.metadata.stop_tokens:
-                return
-            yield token
-            prompt = [token]
+    def _pieces(self, generations: Sequence[Generation]) -> Iterator[tuple[Generation, Piece]]:
+        waiting = deque(generations)
+        batch = self._batch(min(len(waiting), _MOST_ROWS), max(each.longest for each in waiting))
+        while waiting or batch.running:
+            while waiting and batch.has_room:
+                batch.add(waiting.popleft())
+            yield from batch.step()
+        self._spare.append(batch)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None, device: str = "cpu") -> Model:

@@ -1,5 +1,7 @@
 """One graph of a model on one device, with its part of a cache."""
 
+import math
+import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
@@ -37,10 +39,10 @@ class Stage:
         self.session, self.result = session, session.get_outputs()[0]
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
         self.pasts = {each.name: each for each in inputs if each.name.startswith(contract.PAST)}
-        self._others = {each.name for each in inputs} - self.pasts.keys()
+        self.other_inputs = {each.name for each in inputs} - self.pasts.keys()
 
     def own(self, inputs: Arrays) -> Arrays:
-        return {name: array for name, array in inputs.items() if name in self._others}
+        return {name: array for name, array in inputs.items() if name in self.other_inputs}
 
     def _layouts(self, rows: int, capacity: int) -> dict[str, tuple[tuple[int, ...], type]]:
         return {
@@ -49,8 +51,7 @@ class Stage:
         }
 
     def zeros(self, rows: int, capacity: int) -> dict[str, np.ndarray]:
-        # Zeroed pages take no memory until they are written.
-        return {name: np.zeros(*layout) for name, layout in self._layouts(rows, capacity).items()}
+        return {name: _zeros(*layout) for name, layout in self._layouts(rows, capacity).items()}
 
     def new_buffers(self, rows: int, capacity: int, owner: object) -> Buffers:
         return Buffers(self.zeros(rows, capacity), capacity)
@@ -158,6 +159,12 @@ def graph_options(number: int = _UNCAPTURED) -> Any:
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(number))
     return options
+
+
+def _zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Its pages take no memory until they are written. numpy's huge ones would soon all be."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
 
 
 def _location(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:

@@ -1,7 +1,7 @@
 """Text to tokens and back, with the model's chat template."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -70,8 +70,11 @@ class TextCodec:
             text.encode()
         except UnicodeEncodeError as error:
             raise MobeError(f"The text is not valid UTF-8 at character {error.start}.") from error
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+        # As a batch, which lets other threads run meanwhile.
+        (encoded,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoded.ids)
 
     def encode_chat(
         self, messages: Sequence[Message], reply: bool = True, now: datetime | None = None
@@ -95,10 +98,11 @@ class TextCodec:
             raise MobeError(f"The model's chat template failed: {error}") from error
         return self.encode(text, add_special_tokens=False)
 
-    def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Pieces of text that never split a character. `after` is the prompt."""
+    def decoder(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """From each new token in turn to the text that it completes, in whole characters."""
         # Some tokenizers drop the first token's space unless they see what came before.
-        stream = DecodeStream(ids=list(after[-8:]), skip_special_tokens=True)
-        for token in tokens:
-            if piece := stream.step(self._tokenizer, token):
-                yield piece
+        stream = DecodeStream(ids=list(prompt[-8:]), skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""
+
+    def token_text(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))

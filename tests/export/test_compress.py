@@ -51,8 +51,6 @@ def test_the_checkpoint_has_a_version_a_record_and_bases_of_their_own(compressed
     for file in compressed.glob("*.safetensors"):
         assert {name.startswith("bases") for name in load_file(file)} == {file.name[0] == "b"}
     assert any(compressed.glob("bases-*"))
-    with pytest.raises(ValueError, match="mobe"):
-        AutoModelForCausalLM.from_pretrained(compressed)
 
 
 @pytest.mark.parametrize("variant", ["granite", "qwen3"])

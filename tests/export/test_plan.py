@@ -4,10 +4,17 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import mobe_export
 from mobe_converters import needs
+from mobe_converters.checkpoints.sources import open_folder
+from mobe_converters.conversion import Conversion
 from mobe_converters.files import folder_bytes
+from mobe_converters.options import EFFORTS, CompressOptions, Effort, Storage
+from mobe_converters.progress import SILENT
+from mobe_converters.team import Team
 from mobe_export import MobeError
 from tests import tiny
 from tests.progress import Recorder
@@ -47,3 +54,20 @@ def test_what_cannot_fit_is_refused_before_any_work(lacking, granite, monkeypatc
 def test_a_single_pass_refuses_what_needs_every_layer(option, granite, tmp_path):
     with pytest.raises(MobeError, match="--single-pass drops each layer"):
         mobe_export.convert(granite, tmp_path / "model.onnx", single_pass=True, **option)
+
+
+@pytest.mark.parametrize("tokens", [256, 2048])
+def test_the_counted_operations_are_those_that_torch_does(tokens, monkeypatch, tmp_path):
+    """With fewer tokens than half the hidden size for each expert, and with more."""
+    sizes = {"hidden_size": 448, "moe_intermediate_size": 128, "num_experts": 16}
+    source = open_folder(tiny.save(tmp_path / "source", "qwen3", **sizes))
+    monkeypatch.setitem(EFFORTS, "fast", Effort(tokens, steps=4))
+    options = CompressOptions(0.2, "fast")
+    conversion = Conversion(source, options, Storage("int8"), Team(torch.device("cpu")))
+    # torch does not count grouped products.
+    monkeypatch.setattr(conversion.calibration, "dtype", torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        conversion.run(tmp_path, SILENT)
+    counted = conversion.needs.operations()
+    print("RATIO", (counted.fast + counted.exact) / counter.get_total_flops())
+    assert counted.fast + counted.exact == pytest.approx(counter.get_total_flops(), rel=0.15)

@@ -16,7 +16,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import GatedRepoError
 
-from mobe_converters.checkpoints.names import COMPANION_FILES, CONFIG_FILE
+from mobe_converters.checkpoints.names import CARD_FILE, COMPANION_FILES, CONFIG_FILE
 from mobe_converters.checkpoints.shards import INDEX_FILE, Entry, Shards
 from mobe_converters.files import read_json, write_json
 from mobe_runtime.errors import MobeError
@@ -44,7 +44,7 @@ class HubShards(Shards):
         super().__init__(folder)
         self._repository, self._commit = repository, folder.name
         self._borrowed: Path | None = None
-        wanted = [CONFIG_FILE, INDEX_FILE, *COMPANION_FILES]
+        wanted = [CONFIG_FILE, CARD_FILE, INDEX_FILE, *COMPANION_FILES]
         with self._fetching("the tokenizer"):
             snapshot_download(repository, revision=self._commit, allow_patterns=wanted)
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.kimi_tokenizer import tiktoken_tokenizer
-from mobe_converters.checkpoints.names import TIKTOKEN_FILE
+from mobe_converters.checkpoints.names import LICENCE_FILE, TIKTOKEN_FILE
 from mobe_converters.files import read_json
 from mobe_runtime.contract import Metadata
 from mobe_runtime.errors import MobeError
@@ -53,6 +53,9 @@ def read_metadata(checkpoint: Checkpoint) -> Metadata:
         defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
         given = {key: generation[key] for key in defaults if generation.get(key) is not None}
         sampling = defaults | given
+        sampling |= {"min_p": generation["min_p"]} if generation.get("min_p") else {}
+    if generation.get("repetition_penalty") not in (None, 1):
+        sampling["repetition_penalty"] = generation["repetition_penalty"]
     template = tokenizer.chat_template
     return Metadata(
         tokenizer=tokenizer.backend_tokenizer.to_str(),
@@ -62,6 +65,11 @@ def read_metadata(checkpoint: Checkpoint) -> Metadata:
         sampling=sampling,
         context_length=checkpoint.config.max_position_embeddings,
     )
+
+
+def licence_text(checkpoint: Checkpoint) -> str:
+    path = checkpoint.folder / LICENCE_FILE
+    return path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
 
 
 def same_tokens(first: Metadata, second: Metadata) -> bool:

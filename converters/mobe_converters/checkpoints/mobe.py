@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from mobe_converters.checkpoints.checkpoint import EVERY, Checkpoint, StoredCheckpoint, named_parts
 from mobe_converters.checkpoints.encodings import Parts
-from mobe_converters.checkpoints.names import CONFIG_FILE, matrix_name, matrix_place
+from mobe_converters.checkpoints.names import CONFIG_FILE, MODEL_TYPE, matrix_name, matrix_place
 from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.checkpoints.store import write_index
 from mobe_converters.factoring.factors import Bases, Factors, FactorShape
@@ -22,9 +22,6 @@ from mobe_converters.stacks import Stack
 from mobe_runtime.contract import TILE
 from mobe_runtime.errors import MobeError
 
-# A type of its own makes transformers refuse the folder. Under the family's, it would load
-# with random experts.
-MODEL_TYPE = "mobe"
 FORMAT_VERSION = 1
 AUTHORS_KEY = "num_B"  # of the config, in the format of the paper's authors
 

@@ -1,6 +1,11 @@
 """The names of files and tensors. Tensors go by the names of transformers' modules."""
 
+# A type of its own makes transformers refuse a MoBE checkpoint, unless it knows of us. Under the
+# family's, it would load with random experts.
+MODEL_TYPE = "mobe"
 CONFIG_FILE = "config.json"
+CARD_FILE = "README.md"
+LICENCE_FILE = "LICENSE"
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT_HEAD = "lm_head.weight"
 HEAD_BIAS = "lm_head.bias"
@@ -18,7 +23,7 @@ COMPANION_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "generation_config.json",
-    "LICENSE",
+    LICENCE_FILE,
 )
 
 

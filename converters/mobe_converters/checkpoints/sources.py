@@ -1,22 +1,25 @@
 """From what the user typed to an open checkpoint."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, metadata_load
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from yaml import YAMLError
 
 from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.authors import AuthorsCheckpoint
 from mobe_converters.checkpoints.checkpoint import Checkpoint, PlainCheckpoint
 from mobe_converters.checkpoints.hub import HubShards, fetching
-from mobe_converters.checkpoints.mobe import AUTHORS_KEY, MODEL_TYPE, MobeCheckpoint, base_settings
-from mobe_converters.checkpoints.names import CONFIG_FILE
+from mobe_converters.checkpoints.mobe import AUTHORS_KEY, MobeCheckpoint, base_settings
+from mobe_converters.checkpoints.names import CARD_FILE, CONFIG_FILE, MODEL_TYPE
 from mobe_converters.checkpoints.outline import Outline
 from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.files import read_json
 from mobe_runtime.errors import MobeError
 
+_LONGEST_LICENCE_NAME = 200
 SHORT_NAMES = {
     "deepseek-r1": "deepseek-ai/DeepSeek-R1",
     "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite",
@@ -95,12 +98,20 @@ def public_name(name: str | None) -> str | None:
 
 
 def source_record(folder: Path) -> dict[str, str | None]:
-    """The hub id and commit of a folder in the hub's cache; of any other, its name alone."""
+    """The hub id and commit of a folder in the hub's cache; of any other, its name alone.
+
+    With the licence that its model card names.
+    """
     folder = folder.resolve()
     repository = folder.parent.parent.name
+    record: dict[str, str | None] = {"name": folder.name, "revision": None}
     if folder.parent.name == "snapshots" and repository.startswith("models--"):
-        return {"name": "/".join(repository.split("--")[1:]), "revision": folder.name}
-    return {"name": folder.name, "revision": None}
+        record = {"name": "/".join(repository.split("--")[1:]), "revision": folder.name}
+    with suppress(OSError, ValueError, YAMLError):  # a damaged card stops no conversion
+        card = metadata_load(folder / CARD_FILE) or {}
+        if licence := card.get("license_name") or card.get("license"):
+            record["licence"] = str(licence)[:_LONGEST_LICENCE_NAME]
+    return record
 
 
 def _on_hub(repository: str, option: str) -> HubShards:

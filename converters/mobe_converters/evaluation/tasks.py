@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ def checkpoint_scorer(checkpoint: Checkpoint, device: torch.device) -> Scorer:
     return score
 
 
-class _Model(TemplateLM):  # type: ignore[misc]
+class ScoredModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, scorer: Scorer, metadata: Metadata, stage: str, progress: Progress) -> None:
         super().__init__()
         self._scorer, self._metadata, self._codec = scorer, metadata, TextCodec(metadata)
@@ -92,10 +92,11 @@ class _Model(TemplateLM):  # type: ignore[misc]
             self._progress.advance()
         return results
 
-    def _refuse(self, requests: Any) -> NoReturn:
+    def generate_until(self, requests: Any) -> list[Any]:
         raise NotImplementedError("`Tasks` admits only the tasks that score given answers.")
 
-    generate_until = loglikelihood_rolling = _refuse
+    def loglikelihood_rolling(self, requests: Any) -> list[Any]:
+        return self.generate_until(requests)
 
 
 class Tasks:
@@ -124,7 +125,7 @@ class Tasks:
         """By task and metric."""
         with redirect_stdout(sys.stderr):
             found = evaluate(
-                _Model(scorer, metadata, stage, progress),
+                ScoredModel(scorer, metadata, stage, progress),
                 self._loaded,
                 limit=self._limit,
                 bootstrap_iters=0,

@@ -1,12 +1,13 @@
 """The bytes of an export, known before it is made."""
 
+import json
 import math
 from dataclasses import dataclass
 
 from mobe_converters.checkpoints.architecture import Architecture
 from mobe_converters.checkpoints.checkpoint import Checkpoint
 from mobe_converters.checkpoints.linears import latent_expansion, linears
-from mobe_converters.checkpoints.metadata import read_metadata
+from mobe_converters.checkpoints.metadata import licence_text, read_metadata
 from mobe_converters.checkpoints.names import EMBEDDING, matrix_name
 from mobe_converters.factoring.factors import FactorShape
 from mobe_converters.geometry import PROJECTIONS, Geometry
@@ -118,6 +119,8 @@ def latent_bytes(source: Architecture, bits: int) -> int:
 
 def graph_bytes(source: Architecture) -> int:
     """At most, of the .onnx file. Only a checkpoint knows its tokenizer."""
-    texts = read_metadata(source).to_properties() if isinstance(source, Checkpoint) else {}
-    metadata = sum(len(text.encode()) for text in texts.values())
+    texts = []
+    if isinstance(source, Checkpoint):
+        texts = [*read_metadata(source).to_properties().values(), json.dumps(licence_text(source))]
+    metadata = sum(len(text.encode()) for text in texts)
     return metadata + _GRAPH_BYTES + _GRAPH_BYTES_PER_LAYER * len(source.layers)

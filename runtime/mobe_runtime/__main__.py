@@ -1,0 +1,3 @@
+from mobe_runtime.cli import main
+
+main()
