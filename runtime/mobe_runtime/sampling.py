@@ -64,4 +64,4 @@ class Sampling:
         if self.min_p:
             weights[weights < self.min_p * weights.max()] = 0
         totals = weights.cumsum()
-        return int(candidates[np.searchsorted(totals, (1 - generator.random()) * totals[-1])])
+        return int(candidates[np.searchsorted(totals / totals[-1], generator.random(), "right")])

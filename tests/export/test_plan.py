@@ -2,6 +2,7 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -56,18 +57,19 @@ def test_a_single_pass_refuses_what_needs_every_layer(option, granite, tmp_path)
         mobe_export.convert(granite, tmp_path / "model.onnx", single_pass=True, **option)
 
 
-@pytest.mark.parametrize("tokens", [256, 2048])
+@pytest.mark.parametrize("tokens", [256, 1280])
 def test_the_counted_operations_are_those_that_torch_does(tokens, monkeypatch, tmp_path):
     """With fewer tokens than half the hidden size for each expert, and with more."""
     sizes = {"hidden_size": 448, "moe_intermediate_size": 128, "num_experts": 16}
     source = open_folder(tiny.save(tmp_path / "source", "qwen3", **sizes))
     monkeypatch.setitem(EFFORTS, "fast", Effort(tokens, steps=4))
-    options = CompressOptions(0.2, "fast")
+    options = CompressOptions(effort="fast", bases=5)
     conversion = Conversion(source, options, Storage("int8"), Team(torch.device("cpu")))
     # torch does not count grouped products.
     monkeypatch.setattr(conversion.calibration, "dtype", torch.float32)
-    with FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    counter.mod_tracker = MagicMock(parents={"Global"})  # its hooks break autograd.grad
+    with counter:
         conversion.run(tmp_path, SILENT)
     counted = conversion.needs.operations()
-    print("RATIO", (counted.fast + counted.exact) / counter.get_total_flops())
-    assert counted.fast + counted.exact == pytest.approx(counter.get_total_flops(), rel=0.15)
+    assert counted.fast + counted.exact == pytest.approx(counter.get_total_flops(), rel=0.1)
