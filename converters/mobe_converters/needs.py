@@ -107,8 +107,16 @@ class Needs:
         if self._job.shares:
             fitting += sum(self._stack_bytes())
         vocabulary = 4 * math.prod(source.shapes[EMBEDDING])
-        computing = max(gathering, fitting * self._job.needs_statistics, vocabulary)
         holding = max(6 * states, experts)
+        rounding = 0.0
+        if self._job.storage.is_narrow:
+            # A layer's factors wait in 16 bits, and its codes in 8, beside a group's temporaries.
+            factored = len(PROJECTIONS) * bool(self._shapes)
+            group = min(self._room.stack_bytes, 4 * geometry.experts * geometry.long**2)
+            rounding = 4 * pool * geometry.long + 6 * group
+            holding = max(holding, experts + factored * geometry.parameters)
+            rounding += holding * (self._team.device == _CPU)
+        computing = int(max(gathering, fitting * self._job.needs_statistics, rounding, vocabulary))
         if self._team.device == _CPU:
             return {_CPU: int(_LIBRARY_BYTES + max(computing, holding) + 2 * states)}
         return {_CPU: int(_LIBRARY_BYTES + holding), self._team.device: computing}

@@ -18,7 +18,7 @@ from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.planning.prices import rough_tokens
 
 _PROBE_SIDES = {"cpu": 1024, "cuda": 8192}
-_PACE = 0.4  # of a plain product's; from Granite's default conversion on a CPU
+_PACE = 0.6  # of a plain product's. On a CPU, large layers reached 0.8, and small ones half that.
 _READ_BYTES_A_SECOND = 1e9
 
 
