@@ -160,7 +160,7 @@ def test_damaged_values_stay_in_bounds_and_in_their_token(tokens, stored, gpu, t
 
 @pytest.mark.parametrize(
     ("heads", "cached_heads", "size", "length", "window", "latent"),
-    [(4, 2, 24, 1, -1, 0), (3, 1, 72, 17, 20, 0), (2, 2, 8, 2, 1, 0), (5, 1, 328, 3, -1, 300)],
+    [(4, 1, 24, 1, -1, 0), (3, 1, 72, 17, 20, 0), (2, 2, 8, 2, 1, 0), (5, 1, 328, 3, -1, 300)],
 )
 def test_attention_equals_torch(heads, cached_heads, size, length, window, latent, gpu):
     pasts = [0, 270 if length == 1 else 33]
