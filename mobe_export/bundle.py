@@ -44,9 +44,7 @@ def _requirements(purpose: str, on_gpu: bool) -> str:
     wanted = _RUNTIME_NEEDS + _SERVER_NEEDS * (purpose == "server")
     ours = [line.partition(";")[0] for line in distribution("mobe-export").requires or []]
     lines = {re.split(r"[^\w-]", line)[0]: line for line in ours}
-    engine = lines["onnxruntime"]
-    if on_gpu:
-        engine = engine.replace("onnxruntime", "onnxruntime-gpu[cuda,cudnn]")
+    engine = contract.CUDA_REQUIREMENT if on_gpu else lines["onnxruntime"]
     return "".join(f"{line}\n" for line in (engine, *map(lines.get, wanted)))
 
 

@@ -15,6 +15,10 @@ TARGET_KEY = "mobe.target"
 STAGES_KEY = "mobe.stages"
 CARD_KEY = "mobe.card"
 
+# Earlier releases copy Split's and Concat's sizes from the host, which a captured graph would then
+# read after they are gone.
+CUDA_REQUIREMENT, CUDA_RELEASE = "onnxruntime-gpu[cuda,cudnn]>=1.32", (1, 32)
+
 DOMAIN = "ai.mobe"
 DOMAIN_VERSION = 1
 EXPERTS_OP = "MoBEExperts"

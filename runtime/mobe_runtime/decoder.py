@@ -43,8 +43,8 @@ class Decoder:
         properties = first.session.get_modelmeta().custom_metadata_map
         self.metadata = contract.Metadata.from_properties(properties, path)
         later = contract.later_stages(properties, path)
-        if "cuda" in device and properties.get(contract.TARGET_KEY) != "cuda":
-            raise MobeError(f"{path} was made for a CPU. Export it again with --target cuda.")
+        if "cuda" in device and any(past.type == "tensor(float)" for past in first.pasts.values()):
+            raise MobeError(f"{path} has an fp32 cache. Export it again with --target cuda.")
         if device.count(",") not in (0, len(later)):
             raise MobeError(f"--device must name one device, or {1 + len(later)}: one a stage.")
         self._stages = [first, *(opened(*each) for each in enumerate(later, 1))]

@@ -11,11 +11,12 @@ from typing import Any
 
 import onnxruntime
 
+from mobe_runtime.contract import CUDA_RELEASE, CUDA_REQUIREMENT
 from mobe_runtime.errors import MobeError
 from mobe_runtime.library import library_path
 
 _CUDA = "CUDAExecutionProvider"
-_INSTALL = "Install ONNX Runtime's CUDA libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'."
+_INSTALL = f"Install ONNX Runtime's CUDA libraries: pip install '{CUDA_REQUIREMENT}'."
 _ONLY_FATAL = 4  # errors reach the caller as exceptions, and need no log line too
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _SOURCE_LOCATION = re.compile(
@@ -54,6 +55,8 @@ def _require_cuda() -> None:
         ) from error
     if _CUDA not in onnxruntime.get_available_providers():
         raise MobeError(f"--device cuda: this onnxruntime has no CUDA provider. {_INSTALL}")
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < CUDA_RELEASE:
+        raise MobeError(f"--device cuda: onnxruntime {onnxruntime.__version__} is old. {_INSTALL}")
     with redirect_stdout(sys.stderr):
         onnxruntime.preload_dlls(cudnn=False)
 

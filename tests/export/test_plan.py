@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mobe_export
 from mobe_converters import needs
+from mobe_converters.checkpoints.shards import Shards
 from mobe_converters.checkpoints.sources import open_folder
 from mobe_converters.conversion import Conversion
 from mobe_converters.files import folder_bytes
@@ -49,6 +50,17 @@ def test_what_cannot_fit_is_refused_before_any_work(lacking, granite, monkeypatc
     with pytest.raises(MobeError, match=f"Not enough {lacking}"):
         mobe_export.convert(granite, tmp_path / "model.onnx", progress=progress)
     assert not progress.resumed and not [*tmp_path.iterdir()]
+
+
+def test_a_single_pass_is_offered_only_where_it_fits(monkeypatch, tmp_path):
+    source = tiny.save(tmp_path / "source", saving={"max_shard_size": "300KB"}, num_hidden_layers=8)
+    monkeypatch.setattr(Shards, "missing", Shards.files)
+    plan = mobe_export.estimate(source, tmp_path / "model.onnx", single_pass=True)
+    needed = plan.output_bytes + plan.work_bytes
+    for free in (needed, needed - 1):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        (shortfall,) = mobe_export.estimate(source, tmp_path / "model.onnx").shortfalls
+        assert ("--single-pass fits" in shortfall) == (free == needed)
 
 
 @pytest.mark.parametrize("option", [{"max_size": "1MB"}, {"share_bases": "global"}])

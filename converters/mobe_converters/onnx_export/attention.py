@@ -121,13 +121,15 @@ class Attention:
         rank, plain, turning = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
         expansion = self._model.tensor(f"{module}.kv_b_proj.weight").view(heads, -1, rank)
 
-        latent, turned = graph.split(key, [rank, turning])
+        latent, turned = graph.many(2, "Split", key, [rank, turning], axis=-1)
         latent = modules.norm(latent, f"{module}.kv_a_layernorm")
-        key = graph.joined([latent, self._rotary.rotate(turned, 1)], [rank, turning])
-        query, turned = graph.split(self._by_head(query, heads), [plain, turning])
+        key = graph.op("Concat", latent, self._rotary.rotate(turned, 1), axis=-1)
+        query, turned = graph.many(
+            2, "Split", self._by_head(query, heads), [plain, turning], axis=-1
+        )
         query = self._each_head(self._flat(query), f"{module}.keys", expansion[:, :plain].mT)
         turned = self._rotary.rotate(self._flat(turned), heads)
-        query = graph.joined([self._by_head(x, heads) for x in (query, turned)], [rank, turning])
+        query = graph.op("Concat", *(self._by_head(x, heads) for x in (query, turned)), axis=-1)
         attended = self._attend(layer, self._flat(query), {"key": key}, 1, value_size=rank)
         return self._each_head(attended, f"{module}.values", expansion[:, plain:])
 

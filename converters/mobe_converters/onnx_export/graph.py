@@ -1,8 +1,6 @@
 """A model under construction: weights go to the data file as they come, and are not kept."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,26 +58,6 @@ class ModelGraph(Nodes):
         value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
         self.initializers.append(value)
         return value
-
-    # On CUDA, Split and Concat copy their sizes from the host, which a captured graph would then
-    # read after it is gone.
-    def split(self, values: ir.Value, sizes: Sequence[int]) -> Sequence[ir.Value]:
-        """Along the last axis."""
-        if self.target == "cpu":
-            return self.many(len(sizes), "Split", values, sizes, axis=-1)
-        bounds = pairwise(accumulate(sizes, initial=0))
-        return [self.op("Slice", values, [start], [end], [-1]) for start, end in bounds]
-
-    def joined(self, parts: Sequence[ir.Value], sizes: Sequence[int]) -> ir.Value:
-        """Along the last axis, on which they have these sizes."""
-        if self.target == "cpu":
-            return self.op("Concat", *parts, axis=-1)
-        bounds = pairwise(accumulate(sizes, initial=0))
-        placed = (
-            self.op("Pad", part, [start, sum(sizes) - end], None, [-1])
-            for part, (start, end) in zip(parts, bounds, strict=True)
-        )
-        return reduce(partial(self.op, "Add"), placed)
 
     def optional_input(self, name: str) -> ir.Value:
         """One integer, which is 0 unless the caller gives it."""

@@ -57,7 +57,7 @@ class Modules:
             output = graph.op("Add", output, graph.weight(f"{linear.name}.bias", torch.cat(biases)))
         if len(sizes) == 1:
             return [output]
-        return graph.split(output, sizes)
+        return graph.many(len(sizes), "Split", output, sizes, axis=-1)
 
     def to_residual(self, values: ir.Value) -> ir.Value:
         """Not folded into the weights: in their own 16-bit type they then stay exact."""
