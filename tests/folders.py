@@ -1,6 +1,7 @@
 """What the checkpoints that tests write hold, and how far they are from each other."""
 
 import json
+import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -42,3 +43,13 @@ def divergence(original, other, ids=None):
         ids = torch.tensor([tiny.tokenizer().encode(text)])
     p, q = (model(ids).logits.log_softmax(-1) for model in (original, other))
     return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def with_planted_error(checkpoint, copy):
+    """Random experts have no error that a short text could teach away. Louder norms are one."""
+    for file in shutil.copytree(checkpoint, copy).glob("model-*.safetensors"):
+        tensors = load_file(file).items()
+        louder = {k: v * 1.3 if "post_attention_layernorm.w" in k else v for k, v in tensors}
+        save_file(louder, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)
+    return copy

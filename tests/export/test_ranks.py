@@ -69,9 +69,10 @@ def test_a_lost_rank_loses_no_finished_layer(short_text, tmp_path):
 @pytest.mark.parametrize("memory", ["whole", "checkpointed"])
 def test_sharded_fine_tuning_follows_one_process(memory, granite, compressed, short_text, tmp_path):
     options = {"data": short_text, "epochs": 2, "batch_tokens": 512, "memory": memory}
-    one = mobe_export.finetune(compressed, tmp_path / "one", teacher=granite, **options).tuning
+    student = folders.with_planted_error(compressed, tmp_path / "student")
+    one = mobe_export.finetune(student, tmp_path / "one", teacher=granite, **options).tuning
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    places = ["--in", compressed, "--teacher", granite, "--out", tmp_path / "two"]
+    places = ["--in", student, "--teacher", granite, "--out", tmp_path / "two"]
     result = torchrun("-m", "mobe_export", "finetune", *places, *flags, "--json")
     assert result.returncode == 0, result.stderr
     two = json.loads(result.stdout)["tuning"]

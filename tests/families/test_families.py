@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import mobe_export
 import mobe_runtime
@@ -98,13 +97,7 @@ def test_int4_holds_its_weights_and_its_graphs_allowance(family, factored, short
 
 
 def test_fine_tuning_undoes_a_planted_error(family, factored, short_text, tmp_path):
-    """Random experts have no error that a short text could teach away."""
-    student = shutil.copytree(factored, tmp_path / "student")
-    for file in student.glob("model-*.safetensors"):
-        tensors = load_file(file).items()
-        louder = {k: v * 1.3 if "post_attention_layernorm.w" in k else v for k, v in tensors}
-        save_file(louder, file.with_suffix(".new"))
-        file.with_suffix(".new").replace(file)
+    student = folders.with_planted_error(factored, tmp_path / "student")
     options = {"teacher": family.source, "data": short_text, "epochs": 4, "batch_tokens": 512}
     tuning = mobe_export.finetune(student, tmp_path / "tuned", **options).tuning
     assert tuning.kl < 0.9 * tuning.curve[0].kl
