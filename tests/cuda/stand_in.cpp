@@ -10,6 +10,12 @@ struct Function {
   int shared_bytes = 48 * 1024;
 };
 
+struct LaunchConfig {
+  unsigned sizes[7];  // the grid, the block and the shared memory
+  void *stream, *attributes;
+  unsigned attribute_count;
+};
+
 extern "C" {
 
 int architecture = 10;
@@ -42,11 +48,11 @@ int cuModuleGetFunction(Function** function, const char* module, const char* nam
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
   return function->shared_bytes = value, attribute != 8;
 }
-int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b,
-                   unsigned c, unsigned shared, void* stream, void** arguments, void**) {
-  const unsigned sizes[] = {x, y, z, a, b, c, shared};
-  return on_launch(function->image, function->name, sizes, function->shared_bytes, stream,
-                   arguments);
+int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void**) {
+  // Only the code for sm_90 waits for the kernel before it.
+  if (config->attribute_count != (architecture == 9)) return 1;
+  return on_launch(function->image, function->name, config->sizes, function->shared_bytes,
+                   config->stream, arguments);
 }
 
 int cudaGetDeviceCount(int* count) { return *count = 2, 0; }

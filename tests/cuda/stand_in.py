@@ -17,12 +17,17 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 sys.path.append(str(Path(__file__).parents[2] / "runtime" / "kernels" / "cuda"))
+from kinds import Aligned
 from variants import VARIANTS
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 OnLaunch = CFUNCTYPE(c_int, c_void_p, c_char_p, POINTER(c_uint), c_int, c_void_p, POINTER(c_void_p))
 OnEvent = CFUNCTYPE(None, c_char_p, c_void_p)
-PARAMETER_TYPES = {"i64": ("[usb]64", "q", np.int64), "fp32": ("[fb]32", "f", np.float32)}
+PARAMETER_TYPES = {
+    "i32": ("[usb]32", "i", np.int32),
+    "i64": ("[usb]64", "q", np.int64),
+    "fp32": ("[fb]32", "f", np.float32),
+}
 POINTER_TYPE = ("[ub]64", "Q", np.uint64)
 
 
@@ -71,7 +76,23 @@ def permute(low, high, selector):
         nibble = (selector >> 4 * place & 15).astype(np.uint64)
         byte = source >> (nibble & 7) * 8 & 255
         result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * place
-    return result.astype(np.uint32).view(np.int32)
+    return result.astype(np.uint32)
+
+
+def nearest_bf16(values):
+    word = values.astype(np.float32).view(np.uint32)
+    rounded = np.where(np.isnan(values), 0x7FFF, word + 0x7FFF + (word >> 16 & 1) >> 16)
+    return rounded.astype(np.uint16)
+
+
+def multiply_add(*words):
+    """PTX's fma.rn.bf16x2."""
+    halves = (np.ascontiguousarray(each).view(np.uint16).astype(np.uint32) << 16 for each in words)
+    left, right, added = (each.view(np.float32).astype(np.float64) for each in halves)
+    return nearest_bf16(left * right + added).view(np.uint32)
+
+
+INSTRUCTIONS = {"prmt.b32": permute, "fma.rn.bf16x2": multiply_add, "lanemask": np.copy}
 
 
 class Result(NamedTuple):
@@ -103,14 +124,14 @@ class StandIn:
         try:
             name, grid = name.decode(), tuple(sizes[:3])
             assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
-            assert sizes[6] <= shared_limit <= 99 * 1024
+            assert sizes[6] <= shared_limit <= (227 if self.architecture.value == 9 else 99) * 1024
             if self.architecture.value > 9:
                 check_signature(name, image, tuple(sizes[3:6]))
             variant, values, tensors = VARIANTS[name], {}, []
             for position, (parameter, hint) in enumerate(variant.parameters.items()):
                 _, layout, dtype = PARAMETER_TYPES.get(hint.code, POINTER_TYPE)
                 (value,) = struct.unpack_from(layout, ctypes.string_at(addresses[position], 8))
-                assert "Aligned" not in hint.__name__ or value % 16 == 0
+                assert not issubclass(hint, Aligned) or value % 16 == 0
                 kind, values[parameter] = tl.str_to_ty(hint.code, None), value
                 tensors.append(tl.tensor(TensorHandle(np.array([value], dtype), kind), kind))
             self.events.append(Event(name, stream, values, image))
@@ -119,7 +140,7 @@ class StandIn:
                     [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in self.buffers], np.uint64
                 )
                 with np.errstate(all="ignore"):
-                    variant.kernel[grid](*tensors, **variant.constants)
+                    variant.kernel[grid](*tensors, **variant.constants, OVERLAPS=False)
         except BaseException as error:
             self.failure = error
         return self.failure is not None
@@ -134,7 +155,7 @@ class StandIn:
             assert not (addresses % size).any()
 
     def _complete_interpreter(self, monkeypatch):
-        """With bounds, and with what it lacks: `prmt`, bf16 products, and rounding to bf16."""
+        """With bounds, and with what it lacks: our PTX, bf16 products, and rounding to bf16."""
         load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
         cast = InterpreterBuilder.cast_impl
 
@@ -149,16 +170,14 @@ class StandIn:
             return store(builder, pointers, values, mask, *rest)
 
         def inline_asm(_, text, constraints, values, *rest):
-            assert text == "prmt.b32 $0, $1, $2, $3;"
-            return Result(TensorHandle(permute(*(each.data for each in values)), tl.int32))
+            (run,) = (run for name, run in INSTRUCTIONS.items() if name in text)
+            return Result(TensorHandle(run(*(each.data for each in values)), tl.uint32))
 
         def rounding_cast(builder, source, kind):
             if kind.scalar == tl.bfloat16:
-                word = source.data.astype(np.float32).view(np.uint32)
-                nearest = np.where(
-                    np.isnan(source.data), 0x7FFF, word + 0x7FFF + (word >> 16 & 1) >> 16
+                return TensorHandle(
+                    nearest_bf16(rounding_cast(builder, source, tl.float32).data), tl.bfloat16
                 )
-                return TensorHandle(nearest.astype(np.uint16), tl.bfloat16)
             if source.dtype.scalar == tl.bfloat16:
                 source = TensorHandle(
                     (source.data.astype(np.uint32) << 16).view(np.float32), tl.float32

@@ -14,6 +14,7 @@ from mobe_converters.cuda_ops import PackedExperts, run_on_cuda
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.layerwise import LayerwiseModel
 from mobe_converters.onnx_export.packing import pack_projection
+from mobe_converters.quantising.grid import ZERO_POINT, grid
 from mobe_runtime import MobeError
 from tests import tiny
 from tests.families import lookalikes
@@ -65,6 +66,33 @@ def test_every_encoding_in_every_kernel(encoding, gpu, tmp_path):
     assert (
         relative_error(on_gpu(model, feed, gpu)[0], by_standard_operators(model, feed)) < TOLERANCE
     )
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_encoding_gathers_across_groups_in_every_tile(encoding, gpu, tmp_path):
+    """The pool of `down` is ten blocks wide, so an expert's blocks have different scales."""
+    geometry = Geometry(experts=2, top_k=1, hidden=40, width=32)
+    stored = nodes.random_experts(geometry, ["down"], 32, 2, 10)
+    stored["down"].bases.usage[:] = torch.tensor([[0, 9], [8, 3]])
+    model = nodes.experts_model(tmp_path, stored, geometry, encoding)
+    for tokens in (3, 40, 140):
+        feed = nodes.random_feed(geometry, tokens)
+        expected = by_standard_operators(model, feed)
+        assert relative_error(on_gpu(model, feed, gpu)[0], expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_levels_lie_on_the_sides_that_the_kernels_assume(bits):
+    below, above = (grid(bits).levels + ZERO_POINT).chunk(2)
+    assert below.min() > 0 and below.max() < ZERO_POINT <= above.min()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half, torch.bfloat16])
+@pytest.mark.parametrize("features", [64, 45])
+def test_a_linear_answers_in_its_inputs_type(dtype, features, gpu, tmp_path):
+    weight, hidden = torch.randn(features, 96), torch.randn(1, 3, 96).to(dtype)
+    (output,) = on_gpu(nodes.linear_model(tmp_path, weight, "bf16"), {"hidden": hidden}, gpu)
+    assert relative_error(output, (hidden.float() @ weight.T).numpy()) < TOLERANCE / 2
 
 
 def test_a_matrix_for_each_head(gpu, tmp_path):
@@ -160,10 +188,16 @@ def test_damaged_values_stay_in_bounds_and_in_their_token(tokens, stored, gpu, t
 
 @pytest.mark.parametrize(
     ("heads", "cached_heads", "size", "length", "window", "latent"),
-    [(4, 1, 24, 1, -1, 0), (3, 1, 72, 17, 20, 0), (2, 2, 8, 2, 1, 0), (5, 1, 328, 3, -1, 300)],
+    [
+        (4, 1, 24, 1, -1, 0),
+        (3, 1, 72, 17, 20, 0),
+        (2, 2, 8, 2, 1, 0),
+        (5, 1, 328, 3, -1, 300),
+        (2, 1, 136, 1, -1, 0),
+    ],
 )
 def test_attention_equals_torch(heads, cached_heads, size, length, window, latent, gpu):
-    pasts = [0, 270 if length == 1 else 33]
+    pasts = [0, 2200 if length == 1 else 33]
     feed = attention.random_feed(heads, cached_heads, size, length, pasts, np.float16)
     for name in ("value", "past_value", "sinks") if latent else ():
         del feed[name]

@@ -13,15 +13,15 @@ from triton.compiler import ASTSource
 from kinds import Aligned
 from variants import VARIANTS
 
-MOST_SHARED_BYTES = 99 * 1024  # what sm_86 and sm_120 have
+MOST_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_120 take the first
 _WARP = 32
-_STAGES = 2
 
 
 def compiled(name: str, architecture: int) -> Any:
     variant = VARIANTS[name]
-    hints, constants = variant.parameters, dict.fromkeys(variant.constants, "constexpr")
-    signature = {parameter: hint.code for parameter, hint in hints.items()} | constants
+    hints, constants = variant.parameters, variant.constants | {"OVERLAPS": architecture == 90}
+    signature = {parameter: hint.code for parameter, hint in hints.items()}
+    signature |= dict.fromkeys(constants, "constexpr")
     aligned = {
         (position,): [["tt.divisibility", 16]]
         for position, hint in enumerate(hints.values())
@@ -31,13 +31,21 @@ def compiled(name: str, architecture: int) -> Any:
         ASTSource(
             triton.jit(variant.kernel.fn, repr=lambda _: name),
             signature,
-            variant.constants,
+            constants,
             aligned,
         ),
         GPUTarget("cuda", architecture, _WARP),
-        {"num_warps": variant.warps, "num_stages": _STAGES, "enable_fp_fusion": True},
+        {
+            "num_warps": variant.warps,
+            "num_stages": variant.stages,
+            "maxnreg": variant.registers,
+            "enable_fp_fusion": True,
+        },
     )
-    if kernel.metadata.global_scratch_size or kernel.metadata.shared > MOST_SHARED_BYTES:
+    if (
+        kernel.metadata.global_scratch_size
+        or kernel.metadata.shared > MOST_SHARED_BYTES[architecture]
+    ):
         raise ValueError(f"{name} needs memory that its launch does not give.")
     return kernel
 

@@ -44,7 +44,21 @@ class DriverCall {
 
 struct Loaded {
   void* function;
-  int shared_bytes;
+  unsigned shared_bytes;
+  bool overlaps;  // as overlap.py describes
+};
+
+// As cuda.h declares them.
+struct LaunchAttribute {
+  int id = 6;  // programmatic stream serialisation
+  alignas(8) int value[16] = {1};
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
 };
 
 Loaded load(const Image& kernel) {
@@ -59,7 +73,7 @@ Loaded load(const Image& kernel) {
                                                                 kernel.name.data());
   DriverCall<void*, int, int>("cuFuncSetAttribute")(function, kMaxDynamicSharedBytes,
                                                     code.shared_bytes);
-  return {function, code.shared_bytes};
+  return {function, unsigned(code.shared_bytes), major == 9};
 }
 
 // Once in each context, at its first use: a run before a capture loads all that it needs.
@@ -85,9 +99,7 @@ const Image& image(const std::string& name) {
 
 void launch(const Image& kernel, Grid grid, const Queue& queue,
             std::initializer_list<Argument> arguments) {
-  static const DriverCall<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                          unsigned, void*, void**, void**>
-      launch_kernel("cuLaunchKernel");
+  static const DriverCall<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
   if (int(arguments.size()) != kernel.parameters) {
     throw std::logic_error(std::string(kernel.name) + " got the wrong number of arguments");
   }
@@ -98,9 +110,11 @@ void launch(const Image& kernel, Grid grid, const Queue& queue,
   std::vector<const void*> addresses;
   for (const Argument& argument : arguments) addresses.push_back(&argument.bits);
   addresses.resize(addresses.size() + kTritonParameters, &null);
-  const auto [function, shared_bytes] = loaded(kernel);
-  launch_kernel(function, grid.x, grid.y, grid.z, 32 * kernel.warps, 1, 1, shared_bytes,
-                queue.stream(), const_cast<void**>(addresses.data()), nullptr);
+  const auto [function, shared_bytes, overlaps] = loaded(kernel);
+  const LaunchAttribute early_start;
+  const LaunchConfig config{{unsigned(grid.x), unsigned(grid.y), unsigned(grid.z)},
+                            {32u * kernel.warps, 1, 1}, shared_bytes, queue.stream(), &early_start, overlaps};
+  launch_kernel(&config, function, const_cast<void**>(addresses.data()), nullptr);
 }
 
 }  // namespace mobe::cuda

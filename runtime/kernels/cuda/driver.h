@@ -27,7 +27,7 @@ extern const std::span<const Image> kImages;
 
 const Image& image(const std::string& name);
 
-// Every kernel's integers are 64 bits wide.
+// The driver reads as many of its lowest bytes as the kernel's parameter has.
 struct Argument {
   Argument(const void* pointer) : bits(reinterpret_cast<uintptr_t>(pointer)) {}
   Argument(std::integral auto number) : bits(uint64_t(number)) {}
@@ -41,6 +41,8 @@ struct Grid {
 };
 
 constexpr int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
 
 void launch(const Image& kernel, Grid grid, const Queue& queue,
             std::initializer_list<Argument> arguments);

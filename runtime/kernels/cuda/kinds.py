@@ -7,6 +7,10 @@ class Integer(tl.tensor):
     code = "i64"
 
 
+class Count(tl.tensor):
+    code = "i32"
+
+
 class Real(tl.tensor):
     code = "fp32"
 
@@ -34,10 +38,18 @@ class Memory(tl.tensor):
 
 
 class Aligned:
-    """To 16 bytes."""
+    """To 16 bytes, or of a number, a multiple of 16."""
+
+
+class Padded(Count, Aligned):
+    pass
 
 
 class AlignedMemory(Memory, Aligned):
+    pass
+
+
+class AlignedFloats(Floats, Aligned):
     pass
 
 

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 
 import kinds
-from tiles import TILE, load_as, rotated, store_as, weights
+from activations import FP32, load_as, rotated, store_as
+from overlap import await_previous, start_next, take_turn
+from routing import expert_of, slots_of
+from tiles import BF16_UNIT, GROUP, TILE, prefetch, weights
 
 # As products.cpp and operands.h number them.
 OWN, POOL_FIRST, POOL_LAST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-CLAMPED_GATING = tl.constexpr(2)
 SILU, TANH = tl.constexpr(2), tl.constexpr(3)
 
 
@@ -27,8 +29,10 @@ def stage(
     padded: kinds.Integer,
     rotate: kinds.Integer,
     COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Pads and turns hidden states as a matrix's columns are."""
+    take_turn(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     values = load_as(inputs, input_type, row * size + column, column < size)
@@ -47,18 +51,21 @@ def look_up(
     scales: kinds.Halves,
     levels: kinds.Ints,
     blocks: kinds.Integer,
-    group_shift: kinds.Integer,
     BITS: tl.constexpr,
     FLOATS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """A token that does not exist gets NaN."""
+    take_turn(OVERLAPS)
     token = tl.program_id(0).to(tl.int64)
     wanted = tl.load(ids + token + tl.arange(0, 1))
     row = _within(wanted, rows)
     block = _within(tl.program_id(1) * (COLUMNS // TILE) + tl.arange(0, COLUMNS // TILE), blocks)
-    matrix = tiles, scales, levels, blocks, group_shift
-    values = weights(matrix, row // TILE, row % TILE, block, BITS, FLOATS)
+    matrix = tiles, scales, levels, blocks
+    values = weights(
+        matrix, row // TILE, row % TILE, block, block // GROUP, 1, BITS, FLOATS, tl.float32
+    )
     if BITS <= 8:
         values = rotated(values)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -73,15 +80,18 @@ def _mixed(
     panel: tl.tensor,
     row: tl.tensor,
     block: tl.tensor,
+    RUN: tl.constexpr,
     BITS: tl.constexpr,
     FLOATS: tl.constexpr,
 ) -> tl.tensor:
     """One expert's weights in the mix form, which are no longer rotated."""
     role, shares, rank, bases, activation = pool
-    total = tl.zeros((row.shape[0], block.shape[0] * TILE), tl.float32)
+    total = tl.zeros((row.shape[0] * RUN, block.shape[0] * TILE), tl.float32)
     down, across = tl.where(role == POOL_FIRST, rank, 0), tl.where(role == POOL_LAST, rank, 0)
     for basis in range(bases):
-        part = weights(matrix, panel + basis * down, row, block + basis * across, BITS, FLOATS)
+        used = block + basis * across
+        place = panel + basis * down, row, used, used // GROUP
+        part = weights(matrix, *place, RUN, BITS, FLOATS, tl.float32)
         total += tl.load(shares + basis) * part
     if BITS <= 8:
         total = rotated(total)
@@ -94,113 +104,166 @@ def _mixed(
 
 @triton.jit
 def _gated(
-    gate: tl.tensor, up: tl.tensor, gating: tl.tensor, slope: tl.tensor, limit: tl.tensor
+    up: tl.tensor,
+    gating: tl.tuple,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    column: tl.tensor,
+    size: tl.tensor,
 ) -> tl.tensor:
-    if gating == CLAMPED_GATING:
-        # Comparisons keep a NaN, where a minimum would drop it.
-        gate = tl.where(gate > limit, limit, gate)
-        up = 1 + tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-        neurons = gate * tl.sigmoid(slope * gate) * up
+    gates, biases, is_biased, slope, limit, shift = gating
+    gate = tl.load(gates.to(tl.pointer_type(up.dtype)) + offsets, mask, 0.0).to(tl.float32)
+    has_bias = (column < size) & (is_biased != 0)
+    gate = tl.minimum(gate + tl.load(biases + column, has_bias, 0.0), limit, tl.PropagateNan.ALL)
+    up = up.to(tl.float32) + tl.load(biases + size + column, has_bias, 0.0)
+    return (
+        gate * tl.sigmoid(slope * gate) * (shift + tl.clamp(up, -limit, limit, tl.PropagateNan.ALL))
+    )
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    plan: tl.tuple,
+    target: tl.tuple,
+    gating: tl.tuple,
+    FIRST: tl.constexpr,
+    STAGED: tl.constexpr,
+    ROTATES: tl.constexpr,
+) -> None:
+    """Writes [columns, slots], from a tile's FIRST slot: few at a time, to spare registers."""
+    COLUMNS: tl.constexpr = sums.shape[0]
+    ROWS: tl.constexpr = sums.shape[1]
+    if ROWS > TILE:
+        early, late = tl.split(tl.permute(tl.reshape(sums, (COLUMNS, 2, ROWS // 2)), (0, 2, 1)))
+        _finish(early, plan, target, gating, FIRST, STAGED, ROTATES)
+        _finish(late, plan, target, gating, FIRST + ROWS // 2, STAGED, ROTATES)
     else:
-        neurons = gate * tl.sigmoid(gate) * up
-    return neurons
+        outputs, output_type, size, first, is_gated, rotate = target
+        slot = slots_of(plan, tl.arange(0, ROWS) + FIRST)[:, None]
+        column = (first + tl.arange(0, COLUMNS))[None, :]
+        offsets, mask = slot.to(tl.int64) * size + column, (slot >= 0) & (column < size)
+        if output_type == FP32 and tl.float32 != STAGED:
+            tl.store(outputs.to(tl.pointer_type(tl.float32)) + offsets, tl.trans(sums), mask)
+        else:
+            values = tl.trans(sums.to(STAGED))
+            if is_gated != 0:
+                values = _gated(values, gating, offsets, mask, column, size).to(STAGED)
+            if ROTATES and rotate != 0:
+                values = rotated(values).to(STAGED)
+            tl.store(outputs.to(tl.pointer_type(STAGED)) + offsets, values, mask)
+
+
+@triton.jit
+def _blocks(
+    first: tl.tensor,
+    steps: tl.tensor,
+    usage: tl.tensor,
+    blocks: tl.tensor,
+    COUNT: tl.constexpr,
+    GATHERS: tl.constexpr,
+) -> tl.tensor:
+    """Of the matrix, that so many blocks of the input meet."""
+    block = tl.minimum(first + tl.arange(0, COUNT), steps - 1)
+    if GATHERS:
+        block = _within(tl.load(usage + block), blocks)
+    return block
 
 
 @triton.jit
 def multiply(
     inputs: kinds.AlignedMemory,
-    steps: kinds.Integer,
-    repeats: kinds.Integer,
-    outputs: kinds.Memory,
-    output_type: kinds.Integer,
-    size: kinds.Integer,
+    steps: kinds.Count,
+    repeats: kinds.Count,
+    outputs: kinds.AlignedMemory,
+    output_type: kinds.Count,
+    size: kinds.Padded,
     chosen: kinds.Longs,
     owners: kinds.Ints,
     places: kinds.Ints,
-    is_routed: kinds.Integer,
-    slots: kinds.Integer,
-    experts: kinds.Integer,
+    sorting: kinds.Count,
+    slots: kinds.Count,
+    experts: kinds.Count,
     tiles: kinds.AlignedMemory,
-    scales: kinds.Halves,
+    scales: kinds.AlignedHalves,
     levels: kinds.Ints,
-    panels: kinds.Integer,
-    blocks: kinds.Integer,
-    group_shift: kinds.Integer,
-    role: kinds.Integer,
+    panels: kinds.Count,
+    blocks: kinds.Count,
+    role: kinds.Count,
     index: kinds.Ints,
     mixing: kinds.Floats,
-    rank: kinds.Integer,
-    bases: kinds.Integer,
-    activation: kinds.Integer,
+    rank: kinds.Count,
+    bases: kinds.Count,
+    activation: kinds.Count,
     biases: kinds.Floats,
-    is_biased: kinds.Integer,
-    gates: kinds.Memory,
-    gating: kinds.Integer,
+    is_biased: kinds.Count,
+    gates: kinds.AlignedMemory,
+    is_gated: kinds.Count,
     slope: kinds.Real,
     limit: kinds.Real,
-    rotate: kinds.Integer,
+    shift: kinds.Real,
+    rotate: kinds.Count,
+    is_beside: kinds.Count,
     BITS: tl.constexpr,
     FLOATS: tl.constexpr,
     STAGED: tl.constexpr,
     MIXES: tl.constexpr,
+    GATHERS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    RUN: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """A tile of ROWS slots times COLUMNS rows of its expert's matrix, BLOCKS blocks at a time.
 
-    One slot is bound by memory, and sums in registers. More go through the tensor cores, with the
-    weights as the left operand, which can stay in registers.
+    The weights are the tensor cores' left operand, which can stay in registers. A product that
+    `is_beside` the kernel before it needs that one's results only when it has its own sums.
     """
-    tile, lane = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
-    if is_routed == 0:
-        expert = tile % experts
-        slot = (tile // experts * ROWS + lane) * experts + expert
-    elif ROWS == 1:
-        expert = _within(tl.load(chosen + tile), experts)
-        slot = tile + lane
-    else:
-        is_used = tile < tl.load(owners)
-        expert = tl.load(owners + 1 + tile, is_used, -1).to(tl.int64)
-        slot = tl.load(places + tile * ROWS + lane, is_used, -1).to(tl.int64)
+    parts = tl.cdiv(size, COLUMNS)
+    tile, first = tl.program_id(0) // parts, tl.program_id(0) % parts * COLUMNS
+    expert = expert_of(tile, sorting, chosen, owners, experts)
     if expert < 0:
+        await_previous(OVERLAPS)
         return
-    is_present = (slot >= 0) & (slot < slots)
+    plan = tile, sorting, places, slots, experts, ROWS
+    slot = slots_of(plan, tl.arange(0, ROWS))[:, None]
 
-    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    panel, row = _within(column // TILE, tl.cdiv(size, TILE)), column % TILE
+    run = first + tl.arange(0, COLUMNS // RUN) * RUN
+    panel, row = (
+        tl.minimum(run // TILE, (size - 1) // TILE),
+        tl.arange(0, COLUMNS // RUN) % (TILE // RUN) * RUN,
+    )
+    usage = index + expert * rank
     if role == OWN:
         panel += expert * panels
     elif role == POOL_FIRST and not MIXES:
-        panel = _within(tl.load(index + expert * rank + panel), panels)
-    matrix = tiles, scales, levels, blocks, group_shift
-    sources = inputs.to(tl.pointer_type(STAGED)) + (slot // repeats * steps * TILE)[:, None]
+        panel = _within(tl.load(usage + panel), panels)
+    matrix = tiles, scales, levels, blocks
+    if is_beside == 0:
+        if OVERLAPS and AHEAD > 0:
+            prefetch(matrix, panel, _blocks(0, steps, usage, blocks, AHEAD, GATHERS), BITS)
+        await_previous(OVERLAPS)
+    start_next(OVERLAPS)
 
-    sums = tl.zeros((COLUMNS, BLOCKS * TILE if ROWS == 1 else ROWS), tl.float32)
+    sources = inputs.to(tl.pointer_type(STAGED)) + (slot // repeats).to(tl.int64) * steps * TILE
+    sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range(0, steps, BLOCKS):
-        block = _within(step + tl.arange(0, BLOCKS), steps)
+        block = _blocks(step, steps, usage, blocks, BLOCKS, GATHERS)
         if MIXES:
             pool = role, mixing + expert * bases, rank, bases, activation
-            left = _mixed(matrix, pool, panel, row, block, BITS, FLOATS)
+            left = _mixed(matrix, pool, panel, row, block, RUN, BITS, FLOATS).to(STAGED)
         else:
-            used = tl.load(index + expert * rank + block, role == POOL_LAST, 0)
-            block = tl.where(role == POOL_LAST, _within(used, blocks), block)
-            left = weights(matrix, panel, row, block, BITS, FLOATS)
+            group = (block if GATHERS else step + tl.arange(0, 1)) // GROUP
+            left = weights(matrix, panel, row, block, group, RUN, BITS, FLOATS, STAGED)
         inner = (tl.arange(0, BLOCKS * TILE) + step * TILE)[None, :]
-        right = tl.load(sources + inner, is_present[:, None] & (inner < steps * TILE), 0.0)
-        if ROWS == 1:
-            sums += left * right.to(tl.float32)
-        else:
-            sums = tl.dot(left.to(STAGED), tl.trans(right), sums, input_precision="tf32")
-    values = tl.sum(sums, 1)[None, :] if ROWS == 1 else tl.trans(sums)
+        right = tl.load(sources + inner, (slot >= 0) & (inner < steps * TILE), 0.0)
+        sums = tl.dot(left, tl.trans(right), sums, input_precision="tf32")
+    if BITS <= 8 and not MIXES:
+        sums *= BF16_UNIT
 
-    offsets = slot[:, None] * size + column[None, :]
-    mask = is_present[:, None] & (column < size)[None, :]
-    if is_biased != 0:
-        values += tl.load(biases + expert * 2 * size + column, column < size, 0.0)[None, :]
-    if gating != 0:
-        gate = tl.load(gates.to(tl.pointer_type(STAGED)) + offsets, mask, 0.0).to(tl.float32)
-        values = _gated(gate, values, gating, slope, limit)
-    if rotate != 0:
-        values = rotated(values)
-    store_as(outputs, output_type, offsets, values, mask)
+    await_previous(OVERLAPS)
+    target = outputs, output_type, size, first, is_gated, rotate
+    gating = gates, biases + expert * 2 * size, is_biased, slope, limit, shift
+    _finish(sums, plan, target, gating, 0, STAGED, BITS <= 8)
