@@ -14,6 +14,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from layers import LAYERS, bytes_read, planned_shapes, random_layer, random_routing
 from mobe_converters.cuda_ops import PackedExperts
+from mobe_converters.devices import deterministic
 from mobe_converters.factoring.fit import fit_bases
 from mobe_converters.factoring.joint import Joint
 from mobe_converters.factoring.layer import ExpertLayer
@@ -105,18 +106,25 @@ def node_rows(name: str, geometry: Geometry, bandwidth: float) -> Iterator[str]:
             )
 
 
-def fit_seconds(geometry: Geometry) -> float:
-    """At the standard effort, on random weights and a random trace."""
-    effort, room, started = EFFORTS["standard"], Room(GPU), time.perf_counter()
+def random_experts(geometry: Geometry) -> ExpertLayer:
+    """With a random trace. The weights wait in the host's memory, as a checkpoint's do."""
+    tokens, room = EFFORTS["standard"].tokens, Room(GPU)
     with GPU:
-        hidden, _, chosen, weights = random_routing(geometry, effort.tokens)
+        hidden, _, chosen, weights = random_routing(geometry, tokens)
         states = hidden.to(BF16), torch.randn_like(hidden, dtype=BF16)
-        trace = Trace(states[0], chosen.int(), weights, states[1], torch.randn(effort.tokens))
-        matrices = {name: torch.randn(geometry.shape(name), dtype=BF16) for name in PROJECTIONS}
-    layer = ExpertLayer(geometry, matrices, trace, BF16, room=room)
-    for name, shape in planned_shapes(geometry).items():
+        trace = Trace(states[0], chosen.int(), weights, states[1], torch.randn(tokens))
+        stored = torch.randn(geometry.parameters, dtype=BF16).mul_(geometry.hidden**-0.5).cpu()
+    matrices = {name: room.placed(stored.view(geometry.shape(name))) for name in PROJECTIONS}
+    return ExpertLayer(geometry, matrices, trace, BF16, room=room)
+
+
+@deterministic()
+def fit_seconds(layer: ExpertLayer) -> float:
+    """At the standard effort."""
+    steps, started = EFFORTS["standard"].steps, time.perf_counter()
+    for name, shape in planned_shapes(layer.geometry).items():
         problem, generator = layer.problem(name), torch.Generator().manual_seed(0)
-        problem.complete(*fit_bases(Joint.of(problem), shape, effort.steps, generator, BF16))
+        problem.complete(*fit_bases(Joint.of(problem), shape, steps, generator, BF16))
         del problem
     return time.perf_counter() - started
 
@@ -137,9 +145,8 @@ def main(out: Path | None) -> None:
     for name in ("Qwen3-30B", "DeepSeek-V3"):
         lines += node_rows(name, LAYERS[name], bandwidth)
     print("\n".join(lines), flush=True)
-    lines.append(
-        f"\nFitting one DeepSeek-V3 layer takes {fit_seconds(LAYERS['DeepSeek-V3']):.0f} s."
-    )
+    fitting = fit_seconds(random_experts(LAYERS["DeepSeek-V3"]))
+    lines.append(f"\nFitting one DeepSeek-V3 layer takes {fitting:.0f} s.")
     print(lines[-1])
     if out:
         out.write_text("\n".join(lines) + "\n")

@@ -54,7 +54,7 @@ class Spilled(Lazy):
 
         def read(chosen: slice) -> torch.Tensor:
             experts = range(shape[0])[chosen]
-            matrices = torch.empty(len(experts), *shape[1:], dtype=dtype)
+            matrices = torch.empty(len(experts), *shape[1:], dtype=dtype, pin_memory=device != _CPU)
             for expert, matrix in zip(experts, matrices, strict=True):
                 file.seek(expert * size)
                 file.readinto(matrix.view(torch.uint8).numpy().data)
@@ -67,7 +67,7 @@ class Spilled(Lazy):
 
     def __setitem__(self, chosen: int | slice, matrices: torch.Tensor) -> None:
         self._file.seek((chosen if isinstance(chosen, int) else chosen.start) * self._matrix_bytes)
-        data = matrices.to(_CPU, self._dtype).contiguous().view(torch.uint8).numpy().data
+        data = matrices.to(self._dtype).contiguous().cpu().view(torch.uint8).numpy().data
         try:
             self._file.write(data)
         except OSError as error:

@@ -106,15 +106,14 @@ class Problem:
         return sum(((stack.mT @ stack).float() for stack in stacks), zero)
 
     def _solve(
-        self, rows: torch.Tensor, target: Stack, group: slice
+        self, rows: torch.Tensor, target: torch.Tensor, group: slice
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The best A for these rows B, and B · C; in the type of `rows`."""
         rows_metric = times(rows, self.long_metric, group)
-        products = target[group].to(rows.dtype) @ rows_metric.mT
+        products = target.to(rows.dtype) @ rows_metric.mT
         return ridge_solve(products, rows_metric @ rows.mT), rows_metric
 
-    def _loss(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> float:
-        residual = torch.baddbmm(self.exact[group].to(own.dtype), own, rows, alpha=-1)
+    def _loss(self, residual: torch.Tensor, group: slice) -> float:
         residual = residual.to(self.dtype)
         product = (self.short_metric[group] @ residual) * times(residual, self.long_metric, group)
         return float(product.float().sum((1, 2)) @ self.scale[group])
@@ -128,25 +127,26 @@ class Problem:
         for group in self.groups:
             target = self.exact[group].to(self.dtype)
             rows = common.expand(len(target), -1, -1).contiguous()
-            error = torch.baddbmm(target, self._solve(rows, self.exact, group)[0], rows, beta=-1)
+            error = torch.baddbmm(target, self._solve(rows, target, group)[0], rows, beta=-1)
             errors[group] = (error if self.along_hidden else error.mT) @ whiten
         return errors
 
     def gradient(self, rows: torch.Tensor, group: slice) -> torch.Tensor:
         """At these experts' whitened rows, in units of the mean `scale`."""
-        own, rows_metric = self._solve(rows, self.weighted, group)
+        own, rows_metric = self._solve(rows, self.weighted[group], group)
         residual = torch.baddbmm(self.weighted_metric[group], own, rows_metric, beta=-1)
         ridge = RIDGE * own.square().sum(1)[..., None]
         return (own.mT @ residual).addcmul_(ridge, rows_metric)
 
-    def _restored(self, own: torch.Tensor, rows: torch.Tensor, group: slice) -> torch.Tensor:
+    def _restored(
+        self, own: torch.Tensor, rows: torch.Tensor, target: torch.Tensor, group: slice
+    ) -> torch.Tensor:
         """Undoes the shrinking of least squares, at the price of a little more noise.
 
         Part of the residual is K · W, the matrix's own output scaled down. Every matrix errs that
         way, so it adds up through the model where noise cancels. (1 + K) · A gives it back.
         """
         # In fp32: a gate's outputs share one strong direction, and bf16 would lose all the others.
-        target = self.exact[group]
         target_metric = times(target, self.long_metric, group)
         gram = target_metric @ target.mT
         lost = torch.baddbmm(gram, own, rows @ target_metric.mT, alpha=-1)
@@ -165,13 +165,13 @@ class Problem:
         losses = []
 
         def solved(group: slice) -> list[torch.Tensor]:
-            rows = placed.rows(group)
+            rows, target = placed.rows(group), self.exact[group]
             if self.along_hidden and not at_once:
                 rows = rows @ self.colour
-            own = self._solve(rows, self.exact, group)[0]
+            own = self._solve(rows, target, group)[0]
             if self.restoring:
-                own = self._restored(own, rows, group)
-            losses.append(self._loss(own, rows, group))
+                own = self._restored(own, rows, target, group)
+            losses.append(self._loss(torch.baddbmm(target, own, rows, alpha=-1), group))
             return [(own if self.along_hidden else self.whiten @ own).to("cpu", bases.pool.dtype)]
 
         factors = Factors(joined(self.groups, solved)[0], bases.to(torch.device("cpu")))

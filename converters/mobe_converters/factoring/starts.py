@@ -29,7 +29,11 @@ def _blocks(bases: torch.Tensor, shape: FactorShape) -> torch.Tensor:
 
 
 def _noisy(pool: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return torch.randn(pool.shape, generator=generator).to(pool.device).mul_(_NOISE).add_(pool)
+    seed = int(torch.randint(2**62, (), generator=generator))
+    nearby = torch.Generator(pool.device).manual_seed(seed)  # a pool can have billions of weights
+    return (
+        torch.empty_like(pool, dtype=torch.float32).normal_(0, _NOISE, generator=nearby).add_(pool)
+    )
 
 
 def dealt(joint: Joint, shape: FactorShape, generator: torch.Generator) -> Start:
