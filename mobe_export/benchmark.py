@@ -23,14 +23,14 @@ def bench(
     """Times an ONNX file, in a new process for each case. `options` are `BenchOptions`' fields."""
     settings, timings = BenchOptions(**options), []
     text = "\n\n".join(map(plain_text, read_file(HELD_OUT)))
-    common = {"path": fspath(model), "device": device, "text": text}
-    common_counts = {"steps": settings.steps, "rounds": settings.rounds}
+    common: dict[str, Any] = {"path": fspath(model), "device": device, "text": text}
+    common |= {"steps": settings.steps, "rounds": settings.rounds}
     threads: tuple[int | None, ...] = settings.threads or (None,)
     cases = [*product(settings.prompt_tokens, settings.batch, threads)]
     progress.start("Timing", len(cases))
     for counts in cases:
         case: dict[str, Any] = dict(zip(("prompt_tokens", "batch", "threads"), counts, strict=True))
-        request = json.dumps(common | common_counts | case)
+        request = json.dumps(common | case)
         result = subprocess.run(_FRESH_PROCESS, input=request, capture_output=True, text=True)
         if result.returncode:
             raise MobeError(result.stderr.strip().rpartition("\n")[2])

@@ -72,11 +72,15 @@ class Exporter:
         quality = None
         if compare:
             quality = self._compare(path, self._source, self._windows, "Measuring")
-        report = size_report(self._source, converted.plan.parameters, path, 0)
-        measured = replace(report, parity=parity, quality=quality, tuning=converted.tuning)
-        measured = replace(measured, precision=self._precision)
-        add_card(path, self._source, measured)
-        return replace(measured, output_bytes=folder_bytes(path.parent))
+        report = replace(
+            size_report(self._source, converted.plan.parameters, path, folder_bytes(path.parent)),
+            precision=self._precision,
+            parity=parity,
+            quality=quality,
+            tuning=converted.tuning,
+        )
+        add_card(path, self._source, report)
+        return replace(report, output_bytes=folder_bytes(path.parent))  # with the card
 
     def _compare(
         self, path: Path, checkpoint: Checkpoint, windows: torch.Tensor, stage: str

@@ -143,8 +143,8 @@ def _announce(
 ) -> None:
     """Says what the conversion needs, and refuses it if the machine lacks that."""
     needs = conversion.needs.estimate(Places(work.path, model, checkpoint, folder_bytes(work.path)))
-    for name, value in needs.describe().items():
-        progress.note(f"{name:<11} {value}")
+    for line in needs.describe().splitlines():
+        progress.note(line)
     if needs.shortfalls:
         raise MobeError(" ".join(needs.shortfalls))
 

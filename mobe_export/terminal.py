@@ -9,7 +9,15 @@ from rich.console import Console
 
 from mobe_converters.options import size_words
 from mobe_converters.progress import Progress
-from mobe_converters.reports import Analysis, Benchmark, Bundle, Estimate, Evaluation, Report
+from mobe_converters.reports import (
+    Analysis,
+    Benchmark,
+    Bundle,
+    Estimate,
+    Evaluation,
+    Report,
+    aligned,
+)
 from mobe_export.tables import Table, layer_table, prediction_table
 
 _LOG_SECONDS = 30
@@ -76,18 +84,18 @@ Result = Report | Estimate | Evaluation | Analysis | Benchmark | Bundle
 
 def describe(report: Result) -> str:
     if isinstance(report, Estimate):
-        return "\n".join([_aligned(report.describe()), *report.shortfalls])
+        return "\n".join([report.describe(), *report.shortfalls])
     if isinstance(report, Bundle):
         runs = "mobe_runtime" + ", or onnxruntime-genai" * report.loads_in_genai
         size = size_words(report.output_bytes)
-        return _aligned({"Wrote": report.output, "Size": size, "Runs on": runs})
+        return aligned({"Wrote": report.output, "Size": size, "Runs on": runs})
     if isinstance(report, Benchmark):
         return _describe_benchmark(report)
     if isinstance(report, Analysis):
         return _describe_analysis(report)
     if isinstance(report, Evaluation):
         return _describe_evaluation(report)
-    return _aligned(output_rows(report))
+    return aligned(output_rows(report))
 
 
 def _columns(table: Table) -> str:
@@ -118,10 +126,6 @@ def _describe_benchmark(benchmark: Benchmark) -> str:
     return _columns(Table(tuple(header.split(", ")), rows))
 
 
-def _aligned(rows: dict[str, str]) -> str:
-    return "\n".join(f"{name:<11} {value}" for name, value in rows.items())
-
-
 def _describe_evaluation(evaluation: Evaluation) -> str:
     quality = evaluation.quality
     rows = {
@@ -141,7 +145,7 @@ def _describe_evaluation(evaluation: Evaluation) -> str:
         for score in evaluation.tasks
     ]:
         tables.append(Table(("task", "metric", "model", "original"), scores))
-    return "\n\n".join([_aligned(rows), *map(_columns, tables)])
+    return "\n\n".join([aligned(rows), *map(_columns, tables)])
 
 
 def output_rows(report: Report) -> dict[str, str]:

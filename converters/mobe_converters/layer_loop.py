@@ -59,7 +59,8 @@ class LayerLoop:
                         self._work(layer, progress)
                     progress.advance(rest)
                 self.statistics.discard(layer)
-                source.store.drop_through(layer)
+                if self.single_pass:
+                    source.store.drop_through(layer)
             team.wait()
         if team.leads:
             self._finish()

@@ -142,14 +142,14 @@ class Needs:
         ]
         return space_shortfall([(path, size) for path, size in sizes if path and size])
 
-    def _shortfalls(self, places: Places) -> list[str]:
+    def _shortfalls(self, places: Places, memory: dict[torch.device, int]) -> list[str]:
         job, shortfalls = self._job, []
         if disk := self._disk_shortfall(places, job.single_pass):
             may_offer = self._missing and not job.single_pass and not job.needs_whole_model
             if may_offer and not self._disk_shortfall(places, single_pass=True):
                 disk += f" --single-pass fits: it drops each shard once used. {SINGLE_PASS_COST}"
             shortfalls.append(disk)
-        for device, size in self._memory().items():
+        for device, size in memory.items():
             if size > memory_bytes(device):
                 shortfalls.append(
                     f"Not enough memory on {device}: a layer needs about {size_words(size)}, and "
@@ -171,5 +171,5 @@ class Needs:
             memory_bytes=memory[_CPU],
             gpu_memory_bytes=0 if device == _CPU else memory[device],
             seconds=self.operations().seconds(device, passes * self._source_bytes),
-            shortfalls=self._shortfalls(places),
+            shortfalls=self._shortfalls(places, memory),
         )

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from mobe_converters.options import size_words
 
 
+def aligned(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<11} {value}" for name, value in rows.items())
+
+
 @dataclass(frozen=True)
 class Agreement:
     """Of a model with a reference, on the same text."""
@@ -98,12 +102,12 @@ class Estimate:
     seconds: float
     shortfalls: list[str]  # for any of which the conversion would be refused
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> str:
         on_gpu = f", and {size_words(self.gpu_memory_bytes)} on the GPU" * bool(
             self.gpu_memory_bytes
         )
         minutes = max(1, round(self.seconds / 60))
-        return {
+        rows = {
             "Parameters": f"{self.parameters:,} of {self.original_parameters:,}",
             "Download": f"{size_words(self.download_bytes)} of {size_words(self.source_bytes)}",
             "Disk": f"{size_words(self.output_bytes)} of output, and "
@@ -111,6 +115,7 @@ class Estimate:
             "Memory": f"about {size_words(self.memory_bytes)}{on_gpu}",
             "Time": f"roughly {minutes} min" if minutes < 120 else f"roughly {minutes / 60:,.0f} h",
         }
+        return aligned(rows)
 
 
 @dataclass(frozen=True)

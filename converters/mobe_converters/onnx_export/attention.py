@@ -29,7 +29,9 @@ def cached_size(model: Architecture) -> int:
 class Attention:
     """Collects the cache's inputs and outputs as its layers are added."""
 
-    def __init__(self, modules: Modules, mask: ir.Value, positions: ir.Value) -> None:
+    def __init__(
+        self, modules: Modules, mask: ir.Value, positions: ir.Value, cache_type: ir.DataType
+    ) -> None:
         self._modules, self._model, self._graph = modules, modules.checkpoint, modules.graph
         self._heads, self._size = self._model.config.num_attention_heads, cached_size(self._model)
         self._rotary, graph = Rotary(self._model, self._graph, positions), self._graph
@@ -37,8 +39,7 @@ class Attention:
         # CUDA's ArgMax cannot pick the last of equals, but a running sum first peaks there.
         counts = graph.op("CumSum", graph.cast(mask, FLOAT), 1)
         last = graph.op("ArgMax", counts, axis=1, keepdims=0)
-        is_exact = modules.packer.is_floating and graph.target == "cpu"
-        self._cache_type = FLOAT if is_exact else ir.DataType.FLOAT16
+        self._cache_type = cache_type
         self._extent = {
             "last": graph.cast(last, ir.DataType.INT32),
             "bias": graph.op("Where", graph.cast(mask, ir.DataType.BOOL), 0.0, _MASKED),

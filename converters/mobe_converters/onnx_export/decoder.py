@@ -65,8 +65,8 @@ def write_decoder(
     """A `headless` file gives what the output head reads, in place of logits."""
     data_path = contract.data_path(path)
     with writing(data_path), data_path.open("wb") as data:
-        modules = Modules(checkpoint, packer, ModelGraph(data, deployment.target))
-        model = ir.to_proto(_build(modules, metadata, progress, headless))
+        modules = Modules(checkpoint, packer, ModelGraph(data))
+        model = ir.to_proto(_build(modules, metadata, progress, headless, deployment.target))
     depth, count = len(checkpoint.layers), deployment.stages
     firsts = [depth * stage // count for stage in range(1, count)]
     with writing(path):
@@ -75,13 +75,16 @@ def write_decoder(
         )
 
 
-def _build(modules: Modules, metadata: Metadata, progress: Progress, headless: bool) -> ir.Model:
+def _build(
+    modules: Modules, metadata: Metadata, progress: Progress, headless: bool, target: str
+) -> ir.Model:
     checkpoint, graph, config = modules.checkpoint, modules.graph, modules.checkpoint.config
     progress.start("Exporting", len(checkpoint.layers))
     ids = typed(contract.INPUT_IDS, _INT64, ["batch", "length"])
     mask = typed(contract.ATTENTION_MASK, _INT64, ["batch", "total_length"])
     positions = typed(contract.POSITION_IDS, _INT64, ["batch", "length"])
-    attention = Attention(modules, mask, positions)
+    is_exact = modules.packer.is_floating and target == "cpu"
+    attention = Attention(modules, mask, positions, FLOAT if is_exact else ir.DataType.FLOAT16)
     embedding = modules.matrix(None, Linear.holding(EMBEDDING))
     hidden = graph.look_up(ids, embedding, config.vocab_size, config.hidden_size)
     hidden = graph.scaled(hidden, checkpoint.decoder.embedding_scale)
@@ -101,7 +104,7 @@ def _build(modules: Modules, metadata: Metadata, progress: Progress, headless: b
     output.name, output.dtype = contract.LOGITS, FLOAT
     output.shape = ir.Shape(["batch", "kept_length", size])
     inputs = [ids, mask, positions, *attention.pasts]
-    properties = metadata.to_properties() | {contract.TARGET_KEY: graph.target}
+    properties = metadata.to_properties() | {contract.TARGET_KEY: target}
     return graph.model(inputs, [output, *attention.presents], properties)
 
 

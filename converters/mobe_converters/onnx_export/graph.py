@@ -33,9 +33,8 @@ ALIGNMENT = 4096  # a page, so that each tensor is mapped and used in place
 
 
 class ModelGraph(Nodes):
-    def __init__(self, data: BinaryIO, target: str = "cpu") -> None:
+    def __init__(self, data: BinaryIO) -> None:
         super().__init__()
-        self.target = target
         self.initializers: list[ir.Value] = []
         self._data = data
         self._optional_inputs: list[ir.Value] = []
