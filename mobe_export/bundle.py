@@ -29,7 +29,7 @@ _RUNTIME_NEEDS = ("click", "jinja2", "numpy", "tokenizers")
 _SERVER_NEEDS = ("fastapi", "prometheus-client", "uvicorn")
 _ARM_COMPILER = "aarch64-linux-gnu-g++"
 _DOCKERFILE = """\
-FROM python:3.13-slim
+FROM python:3.14-slim
 WORKDIR /model
 COPY requirements.txt .
 RUN pip install --no-cache-dir -r requirements.txt

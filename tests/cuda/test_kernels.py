@@ -197,7 +197,8 @@ def test_damaged_values_stay_in_bounds_and_in_their_token(tokens, stored, gpu, t
     ],
 )
 def test_attention_equals_torch(heads, cached_heads, size, length, window, latent, gpu):
-    pasts = [0, 2200 if length == 1 else 33]
+    longest = 2200 if gpu.type == "cuda" else 140  # the interpreter is slow
+    pasts = [0, longest if length == 1 else 33]
     feed = attention.random_feed(heads, cached_heads, size, length, pasts, np.float16)
     for name in ("value", "past_value", "sinks") if latent else ():
         del feed[name]

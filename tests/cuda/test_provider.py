@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 import mobe_export
 import mobe_runtime
 from mobe_runtime import MobeError
+from tests.cuda.apart import STEPS, decoded, events_of_decoding
 from tests.families import lookalikes
 from tests.families.published import PUBLISHED
 
@@ -18,7 +21,6 @@ pytestmark = pytest.mark.skipif(
     "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers(),
     reason="onnxruntime-gpu is not installed",
 )
-STEPS = 6
 
 
 @pytest.fixture(params=PUBLISHED)
@@ -28,28 +30,23 @@ def family(request, tmp_path):
     return tmp_path / "model.onnx"
 
 
-@pytest.fixture
-def provider(stand_in):
-    stand_in.interprets = False
-    return stand_in
-
-
-def decoded(decoder, rows=2):
-    cache = decoder.new_cache(rows, 20)
-    for row in range(rows):
-        decoder.prefill(cache, [5, 6, 7][row:], row)
-    return np.array([decoder.step(cache, [9 + step] * rows) for step in range(STEPS)])
+@pytest.fixture(scope="module")
+def on_stand_in():
+    if torch.cuda.is_available():
+        pytest.skip("the real driver is here")
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        yield lambda path, caches=1: apart.submit(events_of_decoding, path, caches).result()
 
 
 def names(events):
     return [event.name for event in events]
 
 
-def test_a_step_is_captured_whole_and_replayed(family, provider):
+def test_a_step_is_captured_whole_and_replayed(family, on_stand_in):
     """ONNX Runtime refuses to capture a graph that has a node with no CUDA kernel."""
-    decoded(mobe_runtime.load(family, device="cuda").decoder)
-    begin, end = (names(provider.events).index(name) for name in ("begin", "end"))
-    captured, later = provider.events[begin : end + 1], names(provider.events[end:])
+    events = on_stand_in(family)
+    begin, end = (names(events).index(name) for name in ("begin", "end"))
+    captured, later = events[begin : end + 1], names(events[end:])
     assert not {"copy", "wait", "allocate", "load"} & set(names(captured))
     assert {"look_up_int8", "append", "combine"} <= set(names(captured))
     assert len({event.stream for event in captured}) == 1
@@ -57,19 +54,17 @@ def test_a_step_is_captured_whole_and_replayed(family, provider):
     assert later.count("replay") >= STEPS - 2 and "combine" not in later
 
 
-def test_the_next_cache_reuses_the_graph_and_stages_take_a_gpu_each(granite, provider, tmp_path):
+def test_the_next_cache_reuses_the_graph_and_stages_take_a_gpu_each(granite, on_stand_in, tmp_path):
     out = tmp_path / "model.onnx"
     mobe_export.export(granite, out, precision="int8", target="cuda", stages=2)
-    decoder = mobe_runtime.load(out, device="cuda").decoder
-    for _ in range(3):
-        decoded(decoder)
-    assert len({event.stream for event in provider.events if event.name == "begin"}) == 2
-    assert names(provider.events).count("begin") == 2
+    events = on_stand_in(out, caches=3)
+    assert len({event.stream for event in events if event.name == "begin"}) == 2
+    assert names(events).count("begin") == 2
 
 
-def test_a_file_for_the_cpu_is_refused(exported, provider):
+def test_a_file_for_the_cpu_is_refused(exported, on_stand_in):
     with pytest.raises(MobeError, match="--target cuda"):
-        mobe_runtime.load(exported, device="cuda")
+        on_stand_in(exported)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is here")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import onnx
 from onnx import helper
@@ -10,7 +9,6 @@ from onnx import helper
 from mobe_runtime import contract
 
 _STATES = "states."
-Named = TypeVar("Named", onnx.NodeProto, onnx.ValueInfoProto, onnx.TensorProto)
 
 
 def states_before(layer: int) -> str:
@@ -66,7 +64,9 @@ def in_stages(model: onnx.ModelProto, firsts: Sequence[int], hidden: int) -> onn
     return first
 
 
-def _union(parts: Iterable[Iterable[Named]]) -> list[Named]:
+def _union[Named: (onnx.NodeProto, onnx.ValueInfoProto, onnx.TensorProto)](
+    parts: Iterable[Iterable[Named]],
+) -> list[Named]:
     items = {each.name: each for part in parts for each in part}
     return [each for name, each in items.items() if not name.startswith(_STATES)]
 
