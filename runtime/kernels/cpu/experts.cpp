@@ -11,6 +11,8 @@
 namespace mobe::cpu {
 namespace {
 
+constexpr int64_t kFewSlots = 128;  // whose activations all stay in the cache
+
 // Activations with a row for each token (`rows` maps slots to them), or for each slot.
 struct Input {
   const Activations* activations;
@@ -181,7 +183,7 @@ class Chunk {
     const Input up = first_product(operands_.up, hidden(operands_.up), up_storage);
     const int64_t blocks = tiles_for(operands_.width);
     Activations result(arithmetic_before(operands_.down.mixes_first()), routing_.slots(), blocks);
-    for_each_expert(blocks, [&](int64_t expert, int64_t block) {
+    const auto neurons = [&](int64_t expert, int64_t block) {
       Panel gate_panel = last_panel(operands_.gate, gate, expert, block);
       Panel up_panel = last_panel(operands_.up, up, expert, block);
       up_panel.next = std::exchange(gate_panel.next, up_panel.tiles);
@@ -204,7 +206,16 @@ class Chunk {
         settings_.instructions->activate(gates.data, ups.data, count, clamping_);
         result.store(gates.data, first, count, block);
       });
-    });
+    };
+    if (operands_.hidden < operands_.width && routing_.slots() <= kFewSlots &&
+        (operands_.gate.index || operands_.up.index)) {
+      // Experts gather from the same rows of a pool, which the cache holds if they take turns.
+      threads_.for_each(blocks, [&](int64_t block) {
+        for (int64_t expert : routing_.experts()) neurons(expert, block);
+      });
+    } else {
+      for_each_expert(blocks, neurons);
+    }
     return result;
   }
 
