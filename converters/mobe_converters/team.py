@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import distributed
@@ -15,7 +15,6 @@ from torch import distributed
 from mobe_converters.devices import choose_device
 from mobe_runtime.errors import MobeError
 
-Item = TypeVar("Item")
 
 _PATIENCE = timedelta(days=14)  # the others wait out the leader's stages; a death is seen at once
 _CPU = torch.device("cpu")
@@ -63,7 +62,7 @@ class Team:
     def alone(self) -> "Team":
         return Team(self.device)
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+    def share[Item](self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -86,7 +85,7 @@ class Team:
             )
         return work
 
-    def from_leader(self, value: Item | None = None) -> Item:
+    def from_leader[Item](self, value: Item | None = None) -> Item:
         values = [value]
         if self.size > 1:
             with _talking():

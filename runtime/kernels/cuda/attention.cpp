@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kEnoughPrograms = 256;  // with fewer, the keys are split among more
 constexpr int64_t kFewestKeys = 128;      // in a split
-constexpr int64_t kSpare = 16;  // as in attention.py
+constexpr int64_t kSpare = 16;            // as in attention.py
 
 void append(const AttentionOperands& operands, const CacheOperands& cache, void* present,
             const Queue& queue) {
@@ -38,7 +38,9 @@ void attention(const AttentionOperands& operands, float scale, float* output, vo
 
   const int64_t queries = operands.length * operands.heads / operands.cached_heads;
   const int64_t value_size = operands.value_size, caches = operands.rows * operands.cached_heads;
-  const Image& kernel = image(operands.head_size > 128 ? "attend_deep" : queries > 16 ? "attend_many" : "attend_few");
+  const Image& kernel = image(operands.head_size > 128 ? "attend_deep"
+                              : queries > 16           ? "attend_many"
+                                                       : "attend_few");
   const int64_t tiles = parts_of(queries, kernel.rows),
                 parts = parts_of(value_size, kernel.columns);
   const int64_t splits = std::min(parts_of(kEnoughPrograms, tiles * caches * parts),
@@ -53,8 +55,8 @@ void attention(const AttentionOperands& operands, float scale, float* output, vo
        operands.cached_heads, operands.head_size / 8, operands.window, splits, scale});
   const Image& merge = image("merge");
   launch(merge, {places, parts_of(value_size, merge.columns)}, queue,
-         {partial, stride, operands.sinks, operands.sinks != nullptr, output, operands.heads, value_size,
-          splits});
+         {partial, stride, operands.sinks, operands.sinks != nullptr, output, operands.heads,
+          value_size, splits});
 }
 
 }  // namespace mobe::cuda

@@ -99,7 +99,8 @@ const Image& image(const std::string& name) {
 
 void launch(const Image& kernel, Grid grid, const Queue& queue,
             std::initializer_list<Argument> arguments) {
-  static const DriverCall<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
+  static const DriverCall<const LaunchConfig*, void*, void**, void**> launch_kernel(
+      "cuLaunchKernelEx");
   if (int(arguments.size()) != kernel.parameters) {
     throw std::logic_error(std::string(kernel.name) + " got the wrong number of arguments");
   }
@@ -113,7 +114,11 @@ void launch(const Image& kernel, Grid grid, const Queue& queue,
   const auto [function, shared_bytes, overlaps] = loaded(kernel);
   const LaunchAttribute early_start;
   const LaunchConfig config{{unsigned(grid.x), unsigned(grid.y), unsigned(grid.z)},
-                            {32u * kernel.warps, 1, 1}, shared_bytes, queue.stream(), &early_start, overlaps};
+                            {32u * kernel.warps, 1, 1},
+                            shared_bytes,
+                            queue.stream(),
+                            &early_start,
+                            overlaps};
   launch_kernel(&config, function, const_cast<void**>(addresses.data()), nullptr);
 }
 

@@ -55,7 +55,8 @@ Rows rows_of(const Hidden& hidden, int64_t size) {
 
 Rows new_rows(int64_t count, int64_t blocks, const Matrix& matrix, Queue& queue) {
   const ElementType type = staged_type(matrix);
-  return {blocks ? queue.scratch(count * blocks * kTile * bytes_of(type)) : nullptr, type, blocks * kTile};
+  return {blocks ? queue.scratch(count * blocks * kTile * bytes_of(type)) : nullptr, type,
+          blocks * kTile};
 }
 
 void stage(const Rows& input, int64_t count, bool rotate, const Rows& output, const Queue& queue) {
@@ -96,7 +97,9 @@ void multiply(const Plan& plan, const Product& product, const Rows& input, const
   const Matrix& matrix = product.matrix;
   const Gating& gating = product.gating;
   const Projection whole, &projection = product.role == kOwn ? whole : *product.projection;
-  const char* kind = projection.mixing ? "mix_" : product.role == kPoolLast ? "gather_" : "multiply_";
+  const char* kind = projection.mixing           ? "mix_"
+                     : product.role == kPoolLast ? "gather_"
+                                                 : "multiply_";
   const Image& kernel = image(kind + encoding(matrix) + "_" + std::to_string(plan.rows));
   const void* usage = projection.index;
   launch(kernel, {plan.tiles * parts_of(output.size, kernel.columns)}, queue,
@@ -151,8 +154,10 @@ class Experts {
       plan_.places = queue.scratch(4 * plan_.rows * tiles(slots));
     }
     gate_input_ = new_input(tokens);
-    up_input_ = reads_rotated(operands.up) == reads_rotated(operands.gate) ? gate_input_ : new_input(tokens);
-    inner_ = new_rows(slots, std::max(operands.gate.rank_blocks, operands.down.rank_blocks), weights_, queue);
+    up_input_ = reads_rotated(operands.up) == reads_rotated(operands.gate) ? gate_input_
+                                                                           : new_input(tokens);
+    inner_ = new_rows(slots, std::max(operands.gate.rank_blocks, operands.down.rank_blocks),
+                      weights_, queue);
     up_inner_ = new_rows(slots, operands.up.rank_blocks, weights_, queue);
     gates_ = new_rows(slots, tiles_for(operands.width), weights_, queue);
     neurons_ = new_rows(slots, tiles_for(operands.width), weights_, queue);
@@ -168,13 +173,15 @@ class Experts {
       stage(input, tokens, reads_rotated(operands.up), up_input_, queue_);
     }
     const Rows gate_inner = first_product(operands.gate, gate_input_, inner_);
-    const Rows up_inner = first_product(operands.up, up_input_, up_inner_, operands.gate.factored());
+    const Rows up_inner =
+        first_product(operands.up, up_input_, up_inner_, operands.gate.factored());
     multiply(plan_, last_product(operands.gate), gate_inner, gates_, queue_);
     Product up = last_product(operands.up);
     up.rotate = reads_rotated(operands.down);
     up.is_beside = true;
     up.gating = {gates_.data, operands.biases};
-    if (clamping_) up.gating = {gates_.data, operands.biases, clamping_->slope, clamping_->limit, 1};
+    if (clamping_)
+      up.gating = {gates_.data, operands.biases, clamping_->slope, clamping_->limit, 1};
     multiply(plan_, up, up_inner, neurons_, queue_);
 
     const Rows down_inner = first_product(operands.down, neurons_, inner_);
@@ -259,7 +266,8 @@ void linear(const LinearOperands& operands, void* output, Queue& queue) {
   const Rows input = new_rows(slots, matrix.blocks, matrix, queue);
   stage(rows_of(operands.input, operands.in), slots, matrix.quantised(), input, queue);
   const int rows = rows_for(operands.tokens);
-  const Plan plan{kByTurns, rows, slots, operands.heads, operands.heads * parts_of(operands.tokens, rows)};
+  const Plan plan{kByTurns, rows, slots, operands.heads,
+                  operands.heads * parts_of(operands.tokens, rows)};
   const Rows wanted{output, operands.input.type, operands.out};
   if (wanted.size % kTile == 0 && is_aligned(output) &&
       (wanted.type == ElementType::kFloat || wanted.type == input.type)) {
