@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import click
@@ -20,6 +21,10 @@ from mobe_runtime import contract
 
 CASES = ((64, 1), (64, 8), (512, 1), (4096, 1))  # prompt tokens and sequences
 Result = tuple[float, float, float]  # prefill and decode speeds, and peak MB
+# Flash attention speeds its prefill, and slows its decoding.
+llama_settings = click.option(
+    "--llama-setting", "settings", multiple=True, default=["-fa on", "-fa off"], help="Repeatable."
+)
 
 
 def run_llama(
@@ -29,7 +34,7 @@ def run_llama(
     batch: int,
     steps: int,
     threads: int,
-    extra: tuple[str, ...],
+    extra: str,
 ) -> Result:
     counts = {
         "-npp": prompt,
@@ -40,7 +45,7 @@ def run_llama(
         "-tb": threads,
     }
     options = [str(part) for pair in counts.items() for part in pair]
-    command = [str(program), "-m", str(model), *options, "--output-format", "jsonl", *extra]
+    command = [str(program), "-m", str(model), *options, "--output-format", "jsonl", *extra.split()]
     measured = ["/usr/bin/time", "-f", "%M", *command]
     result = subprocess.run(measured, capture_output=True, text=True, check=True)
     row = json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))
@@ -90,27 +95,28 @@ def step_bytes(path: Path) -> tuple[float, int]:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("program", type=click.Path(exists=True, path_type=Path))
 @click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--llama-option", "extra", multiple=True, default=["-fa", "on"])
+@llama_settings
 @click.option("--threads", default=2)
 @click.option("--steps", default=32)
 @click.option("--rounds", default=3)
 def main(
     program: Path,
     models: tuple[Path, ...],
-    extra: tuple[str, ...],
+    settings: tuple[str, ...],
     threads: int,
     steps: int,
     rounds: int,
 ) -> None:
-    """PROGRAM is llama-batched-bench. Ratios are to the best of the GGUF files."""
-    samples: dict[tuple[tuple[int, int], Path], list[Result]] = defaultdict(list)
-    for case in CASES * rounds:
-        for model in models:
-            samples[case, model].append(
-                run_llama(program, model, *case, steps, threads, extra)
-                if model.suffix == ".gguf"
-                else run_ours(model, *case, steps, threads)
-            )
+    """PROGRAM is llama-batched-bench. Ratios are to the best of the GGUF files and settings."""
+    peers = [(model, each) for model in models if model.suffix == ".gguf" for each in settings]
+    engines = [*peers, *((model, "") for model in models if model.suffix != ".gguf")]
+    samples: dict[tuple[tuple[int, int], tuple[Path, str]], list[Result]] = defaultdict(list)
+    for case, (model, setting) in product(CASES * rounds, engines):
+        samples[case, (model, setting)].append(
+            run_llama(program, model, *case, steps, threads, setting)
+            if model.suffix == ".gguf"
+            else run_ours(model, *case, steps, threads)
+        )
     medians = {key: np.median(results, 0) for key, results in samples.items()}
     read = {model: step_bytes(model) for model in models if model.suffix != ".gguf"}
     bandwidth = memory_bandwidth(threads)
@@ -118,17 +124,17 @@ def main(
     print("| prompt | sequences | model | prefill /s | ratio | decode /s | ratio ", end="")
     print("| of the bandwidth | peak MB | ratio |")
     print("|---" * 10 + "|")
-    for ((prompt, batch), model), (prefill, decode, peak) in medians.items():
-        peers = np.array([medians[(prompt, batch), each] for each in models if each not in read])
+    for ((prompt, batch), (model, setting)), (prefill, decode, peak) in medians.items():
+        theirs = np.array([medians[(prompt, batch), each] for each in peers])
         share = ""
         if model in read and batch == 1:
             share = f"{(read[model][0] + prompt * read[model][1]) * decode / bandwidth:.0%}"
         speeds = (
-            f"{prefill:.0f} | {prefill / peers[:, 0].max():.2f} | "
-            f"{decode:.1f} | {decode / peers[:, 1].max():.2f}"
+            f"{prefill:.0f} | {prefill / theirs[:, 0].max():.2f} | "
+            f"{decode:.1f} | {decode / theirs[:, 1].max():.2f}"
         )
-        memory = f"{peak:.0f} | {peak / peers[:, 2].min():.2f}"
-        print(f"| {prompt} | {batch} | {model.stem} | {speeds} | {share} | {memory} |")
+        memory = f"{peak:.0f} | {peak / theirs[:, 2].min():.2f}"
+        print(f"| {prompt} | {batch} | {model.stem} {setting} | {speeds} | {share} | {memory} |")
 
 
 if __name__ == "__main__":

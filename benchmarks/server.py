@@ -14,6 +14,7 @@ from pathlib import Path
 import click
 from openai import APIConnectionError, AsyncOpenAI, InternalServerError, OpenAI
 
+from llama import llama_settings
 from mobe_converters.calibration.documents import HELD_OUT, plain_text, read_file
 
 CONTEXT = 1024
@@ -21,7 +22,9 @@ PROMPT_CHARACTERS = 400
 
 
 @contextmanager
-def serving(program: Path, model: Path, clients: int, threads: int) -> Iterator[tuple[str, str]]:
+def serving(
+    program: Path, model: Path, setting: str, clients: int, threads: int
+) -> Iterator[tuple[str, str]]:
     """Gives the address, and the model's name there."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -36,7 +39,14 @@ def serving(program: Path, model: Path, clients: int, threads: int) -> Iterator[
         CONTEXT,
     ]
     if model.suffix == ".gguf":
-        command = [program, "--parallel", clients, "--ctx-size", clients * CONTEXT, "-fa", "on"]
+        command = [
+            program,
+            "--parallel",
+            clients,
+            "--ctx-size",
+            clients * CONTEXT,
+            *setting.split(),
+        ]
     command += ["--model", model, "--port", port, "--threads", threads]
     address = f"http://127.0.0.1:{port}/v1"
     with subprocess.Popen(
@@ -84,6 +94,7 @@ async def speed(address: str, name: str, passages: list[str], clients: int, toke
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("program", type=click.Path(exists=True, path_type=Path))
 @click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@llama_settings
 @click.option("--clients", default=8)
 @click.option("--requests", default=16)
 @click.option("--tokens", default=128, help="In an answer, at most.")
@@ -92,25 +103,31 @@ async def speed(address: str, name: str, passages: list[str], clients: int, toke
 def main(
     program: Path,
     models: tuple[Path, ...],
+    settings: tuple[str, ...],
     clients: int,
     requests: int,
     tokens: int,
     threads: int,
     rounds: int,
 ) -> None:
-    """PROGRAM is llama-server. Ratios are to the best of the GGUF files."""
+    """PROGRAM is llama-server. Ratios are to the best of the GGUF files and settings."""
     text = " ".join(map(plain_text, read_file(HELD_OUT)))
     passages = [text[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in range(requests + 1)]
+    engines = [
+        (model, each)
+        for model in models
+        for each in (settings if model.suffix == ".gguf" else [""])
+    ]
     speeds = defaultdict(list)
-    for model in models * rounds:
-        with serving(program, model, clients, threads) as server:
+    for engine in engines * rounds:
+        with serving(program, *engine, clients, threads) as server:
             asyncio.run(speed(*server, passages[:1], 1, 8))  # brings the weights into memory
-            speeds[model].append(asyncio.run(speed(*server, passages[1:], clients, tokens)))
-    medians = {model: statistics.median(each) for model, each in speeds.items()}
-    peer = max(each for model, each in medians.items() if model.suffix == ".gguf")
+            speeds[engine].append(asyncio.run(speed(*server, passages[1:], clients, tokens)))
+    medians = {engine: statistics.median(each) for engine, each in speeds.items()}
+    peer = max(each for (model, _), each in medians.items() if model.suffix == ".gguf")
     print("| model | tokens written /s | ratio |\n|---|---|---|")
-    for model, each in medians.items():
-        print(f"| {model.stem} | {each:.0f} | {each / peer:.2f} |")
+    for (model, setting), each in medians.items():
+        print(f"| {model.stem} {setting} | {each:.0f} | {each / peer:.2f} |")
 
 
 if __name__ == "__main__":

@@ -210,7 +210,7 @@ def convert(dry_run: bool, as_json: bool, force: bool, **arguments: Any) -> None
 @_device
 @_reporting
 def analyze(**arguments: Any) -> None:
-    """Predict what each reduction, precision and size would cost, before hours are spent."""
+    """Predict what each reduction, precision and size would cost."""
     _run(mobe_export.analyze, **arguments)
 
 
@@ -270,7 +270,7 @@ def finetune(**arguments: Any) -> None:
 @_device
 @_reporting
 def export(**arguments: Any) -> None:
-    """Export a MoBE or a plain checkpoint to ONNX. int4 and --max-size calibrate first."""
+    """Export a MoBE or a plain checkpoint to ONNX. For int4 and --max-size, it calibrates first."""
     _run_together(mobe_export.export, **arguments)
 
 
@@ -283,7 +283,7 @@ def export(**arguments: Any) -> None:
 )
 @_reporting
 def expand(**arguments: Any) -> None:
-    """Turn a MoBE checkpoint back into a plain one, for any other engine."""
+    """Turn a MoBE checkpoint back into a plain one. Other engines can load that."""
     _run(mobe_export.expand, **arguments)
 
 
@@ -303,7 +303,7 @@ def expand(**arguments: Any) -> None:
 @_device
 @_json
 def eval(**arguments: Any) -> None:
-    """Measure perplexity, KL, top-1 agreement and routing against the original."""
+    """Compare with the original. Gives perplexity, KL, top-1 agreement and routing."""
     _run(mobe_export.eval, **arguments)
 
 
@@ -339,5 +339,5 @@ def bench(**arguments: Any) -> None:
 )
 @_reporting
 def package(**arguments: Any) -> None:
-    """Write a folder that runs the model with no torch, transformers or compiler."""
+    """Bundle the model in a folder. It runs with no torch, transformers or compiler."""
     _run(mobe_export.package, **arguments)

@@ -15,7 +15,6 @@ from torch import distributed
 from mobe_converters.devices import choose_device
 from mobe_runtime.errors import MobeError
 
-
 _PATIENCE = timedelta(days=14)  # the others wait out the leader's stages; a death is seen at once
 _CPU = torch.device("cpu")
 

@@ -15,6 +15,7 @@ from huggingface_hub import (
     snapshot_download,
 )
 from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.utils import disable_progress_bars
 
 from mobe_converters.checkpoints.names import CARD_FILE, COMPANION_FILES, CONFIG_FILE
 from mobe_converters.checkpoints.shards import INDEX_FILE, Entry, Shards
@@ -45,7 +46,7 @@ class HubShards(Shards):
         self._repository, self._commit = repository, folder.name
         self._borrowed: Path | None = None
         wanted = [CONFIG_FILE, CARD_FILE, INDEX_FILE, *COMPANION_FILES]
-        with self._fetching("the tokenizer"):
+        with self._fetching("the tokenizer"), disable_progress_bars():
             snapshot_download(repository, revision=self._commit, allow_patterns=wanted)
 
     def _fetching(self, what: str) -> Any:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -75,7 +76,7 @@ class Body(_Strict):
             raise Refusal(400, f"{place or 'The body'}: {fault['msg']}.", place) from None
 
     def _options(self, tokens: int, logprobs: int | None) -> GenerationOptions:
-        sampling = {name: getattr(self, name) for name in Sampling.__annotations__}
+        sampling = {each.name: getattr(self, each.name) for each in fields(Sampling)}
         seed = self.seed and self.seed % 2**64
         return GenerationOptions(
             tokens, seed=seed, raw=True, stop=self.stop, logprobs=logprobs, **sampling
