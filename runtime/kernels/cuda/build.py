@@ -38,7 +38,6 @@ def compiled(name: str, architecture: int) -> Any:
         {
             "num_warps": variant.warps,
             "num_stages": variant.stages,
-            "maxnreg": variant.registers,
             "enable_fp_fusion": True,
         },
     )

@@ -7,7 +7,7 @@ import kinds
 from activations import FP32, load_as, rotated, store_as
 from overlap import await_previous, start_next, take_turn
 from routing import expert_of, slots_of
-from tiles import BF16_UNIT, GROUP, TILE, prefetch, weights
+from tiles import BF16_UNIT, GROUP, TILE, weights
 
 # As products.cpp and operands.h number them.
 OWN, POOL_FIRST, POOL_LAST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -80,18 +80,17 @@ def _mixed(
     panel: tl.tensor,
     row: tl.tensor,
     block: tl.tensor,
-    RUN: tl.constexpr,
     BITS: tl.constexpr,
     FLOATS: tl.constexpr,
 ) -> tl.tensor:
     """One expert's weights in the mix form, which are no longer rotated."""
     role, shares, rank, bases, activation = pool
-    total = tl.zeros((row.shape[0] * RUN, block.shape[0] * TILE), tl.float32)
+    total = tl.zeros((row.shape[0] * TILE, block.shape[0] * TILE), tl.float32)
     down, across = tl.where(role == POOL_FIRST, rank, 0), tl.where(role == POOL_LAST, rank, 0)
     for basis in range(bases):
         used = block + basis * across
         place = panel + basis * down, row, used, used // GROUP
-        part = weights(matrix, *place, RUN, BITS, FLOATS, tl.float32)
+        part = weights(matrix, *place, TILE, BITS, FLOATS, tl.float32)
         total += tl.load(shares + basis) * part
     if BITS <= 8:
         total = rotated(total)
@@ -155,22 +154,6 @@ def _finish(
 
 
 @triton.jit
-def _blocks(
-    first: tl.tensor,
-    steps: tl.tensor,
-    usage: tl.tensor,
-    blocks: tl.tensor,
-    COUNT: tl.constexpr,
-    GATHERS: tl.constexpr,
-) -> tl.tensor:
-    """Of the matrix, that so many blocks of the input meet."""
-    block = tl.minimum(first + tl.arange(0, COUNT), steps - 1)
-    if GATHERS:
-        block = _within(tl.load(usage + block), blocks)
-    return block
-
-
-@triton.jit
 def multiply(
     inputs: kinds.AlignedMemory,
     steps: kinds.Count,
@@ -212,8 +195,6 @@ def multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """A tile of ROWS slots times COLUMNS rows of its expert's matrix, BLOCKS blocks at a time.
@@ -230,11 +211,8 @@ def multiply(
     plan = tile, sorting, places, slots, experts, ROWS
     slot = slots_of(plan, tl.arange(0, ROWS))[:, None]
 
-    run = first + tl.arange(0, COLUMNS // RUN) * RUN
-    panel, row = (
-        tl.minimum(run // TILE, (size - 1) // TILE),
-        tl.arange(0, COLUMNS // RUN) % (TILE // RUN) * RUN,
-    )
+    row = tl.zeros((COLUMNS // TILE,), tl.int32)
+    panel = tl.minimum(first // TILE + tl.arange(0, COLUMNS // TILE), size // TILE - 1)
     usage = index + expert * rank
     if role == OWN:
         panel += expert * panels
@@ -242,21 +220,23 @@ def multiply(
         panel = _within(tl.load(usage + panel), panels)
     matrix = tiles, scales, levels, blocks
     if is_beside == 0:
-        if OVERLAPS and AHEAD > 0:
-            prefetch(matrix, panel, _blocks(0, steps, usage, blocks, AHEAD, GATHERS), BITS)
         await_previous(OVERLAPS)
     start_next(OVERLAPS)
 
     sources = inputs.to(tl.pointer_type(STAGED)) + (slot // repeats).to(tl.int64) * steps * TILE
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range(0, steps, BLOCKS):
-        block = _blocks(step, steps, usage, blocks, BLOCKS, GATHERS)
+        block = tl.minimum(step + tl.arange(0, BLOCKS), steps - 1)
+        if GATHERS:
+            block = _within(tl.load(usage + block), blocks)
         if MIXES:
             pool = role, mixing + expert * bases, rank, bases, activation
-            left = _mixed(matrix, pool, panel, row, block, RUN, BITS, FLOATS).to(STAGED)
+            left = _mixed(matrix, pool, panel, row, block, BITS, FLOATS).to(STAGED)
         else:
-            group = (block if GATHERS else step + tl.arange(0, 1)) // GROUP
-            left = weights(matrix, panel, row, block, group, RUN, BITS, FLOATS, STAGED)
+            # A step lies in one group. But with just one scale for each thread, as in the largest
+            # tile, Triton would pass the widened weights through shared memory.
+            group = (block if GATHERS or ROWS > TILE else step + tl.arange(0, 1)) // GROUP
+            left = weights(matrix, panel, row, block, group, TILE, BITS, FLOATS, STAGED)
         inner = (tl.arange(0, BLOCKS * TILE) + step * TILE)[None, :]
         right = tl.load(sources + inner, (slot >= 0) & (inner < steps * TILE), 0.0)
         sums = tl.dot(left, tl.trans(right), sums, input_precision="tf32")

@@ -72,9 +72,10 @@ def _field(place: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr) -> tl.tens
     """[rows, blocks, 8]. The nibbles of part p are of columns 2p, 2p + 16, 2p + 1 and 2p + 17."""
     parts = _planes(place, FIRST, WIDTH, tl.uint16).to(tl.uint32)
     if WIDTH < 4:
-        nowhere = place[2]
         shifts = (tl.arange(0, 4 // WIDTH) * WIDTH)[None, None, :, None]
-        shifts = tl.load(nowhere + 0 * shifts, nowhere.to(tl.int64) == 0, shifts).to(tl.uint32)
+        # A load that never happens: Triton keeps a layout only through loads and constants.
+        _, _, table = place
+        shifts = tl.load(table + 0 * shifts, table.to(tl.int64) == 0, shifts).to(tl.uint32)
         parts = tl.reshape(parts[:, :, None, :] >> shifts, (parts.shape[0], parts.shape[1], 8))
         parts &= (2**WIDTH - 1) * 0x1111
     return parts
@@ -167,7 +168,7 @@ def weights(
         scales = scales + (panel * groups * TILE + row) + group[None, :] * TILE
         scale = tl.permute(tl.load(scales[:, :, None] + tl.arange(0, RUN)), (0, 2, 1))
         scale = tl.reshape(scale, (pairs.shape[0], group.shape[0], 1)).to(tl.float32)
-        if tl.bfloat16 == WANTED:
+        if WANTED.primitive_bitwidth == 16:
             both = (scale * _LIFT).to(WANTED).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
             lowest = _multiply_add(
                 tl.full((), 0x80808080, tl.uint32), both, tl.zeros((), tl.uint32)
@@ -176,14 +177,3 @@ def weights(
         else:
             values = (_halves(pairs).to(WANTED) - 128) * scale
     return tl.reshape(values, (values.shape[0], values.shape[1] * TILE))
-
-
-@triton.jit
-def prefetch(matrix: tl.tuple, panel: tl.tensor, block: tl.tensor, BITS: tl.constexpr) -> None:
-    """Into the second level of cache. It needs sm_90."""
-    tiles, _, _, blocks = matrix
-    starts = tiles + (panel[:, None].to(tl.int64) * blocks + block[None, :]) * (BITS * TILE * 4)
-    lines = (
-        starts[:, :, None] + tl.minimum(tl.arange(0, triton.next_power_of_2(BITS)), BITS - 1) * 128
-    )
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)

@@ -1,6 +1,7 @@
 """Every kernel with its constants fixed, under the name that the launch code asks for."""
 
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import triton.language as tl
@@ -16,7 +17,6 @@ class Variant:
     constants: dict[str, Any] = field(default_factory=dict)
     warps: int = 4
     stages: int = 2
-    registers: int | None = None
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -30,30 +30,28 @@ _ENCODINGS = {f"int{bits}": {"BITS": bits, "FLOATS": None} for bits in (2, 3, 4,
 }
 
 
-def _product(
-    encoding: str,
-    role: str,
-    rows: int,
-    columns: int,
-    blocks: int,
-    warps: int,
-    stages: int,
-    run: int = 32,
-    ahead: int = 0,
-    registers: int | None = None,
-) -> Variant:
+# By a tile's slots: its columns, its blocks at a time, its warps, and the steps that load at once.
+_TILES = {8: (32, 8, 2, 4), 32: (64, 4, 4, 3), 128: (128, 2, 4, 3)}
+
+
+def _product(encoding: str, kind: str, rows: int) -> Variant:
+    columns, blocks, warps, stages = _TILES[rows]
     is_wide = encoding in ("fp16", "fp32")
+    if kind == "mix":
+        blocks, stages = 2, 2
+    elif is_wide or encoding == "bf16":
+        blocks = min(blocks, 4)  # for shared memory's sake
     constants = {
         "STAGED": tl.float32 if is_wide else tl.bfloat16,
-        "MIXES": role == "mix",
-        "GATHERS": role == "gather",
+        "MIXES": kind == "mix",
+        "GATHERS": kind == "gather",
         "ROWS": rows,
         "COLUMNS": columns,
         "BLOCKS": blocks // 2 if is_wide else blocks,
-        "RUN": run,
-        "AHEAD": ahead,
     }
-    return Variant(products.multiply, _ENCODINGS[encoding] | constants, warps, stages, registers)
+    # A gathered block's index takes half of the stages.
+    stages = 2 * stages - 1 if kind == "gather" else stages
+    return Variant(products.multiply, _ENCODINGS[encoding] | constants, warps, stages)
 
 
 def _attention(rows: int, columns: int, keys: int, is_deep: bool, warps: int = 4) -> Variant:
@@ -75,11 +73,9 @@ def _variants() -> dict[str, Variant]:
     }
     for name, encoding in _ENCODINGS.items():
         variants[f"look_up_{name}"] = Variant(products.look_up, encoding | {"COLUMNS": 256})
-        for role in ("multiply", "gather"):
-            variants[f"{role}_{name}_8"] = _product(name, role, 8, 64, 4, 4, 3)
-            variants[f"{role}_{name}_32"] = _product(name, role, 32, 64, 4, 4, 3)
-            variants[f"{role}_{name}_128"] = _product(name, role, 128, 128, 2, 8, 3)
-        variants[f"mix_{name}_32"] = _product(name, "mix", 32, 64, 2, 4, 2)
+        variants[f"mix_{name}_32"] = _product(name, "mix", 32)
+        for kind, rows in product(("multiply", "gather"), _TILES):
+            variants[f"{kind}_{name}_{rows}"] = _product(name, kind, rows)
     return variants
 
 
