@@ -78,6 +78,7 @@ class Quantisation:
                 whole = weighting(experts().metrics[projection], projection)
             if isinstance(matrices, Factors):
                 scale = experts().metrics[projection].scale
+                whole = whole.placed(self._statistics.room)  # both factors' rounding reads it
                 result |= self._factors(name, matrices.to(self._device), whole, scale)
                 exact[usage_name(name)] = matrices.bases.usage
             else:

@@ -15,7 +15,7 @@ from huggingface_hub import (
     snapshot_download,
 )
 from huggingface_hub.errors import GatedRepoError
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mobe_converters.checkpoints.names import CARD_FILE, COMPANION_FILES, CONFIG_FILE
 from mobe_converters.checkpoints.shards import INDEX_FILE, Entry, Shards
