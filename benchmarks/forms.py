@@ -66,7 +66,7 @@ def main(original: str, work_dir: Path, numbers: Sequence[int], projection: str)
         groups = [problems] if sharing == "global" else [[problem] for problem in problems]
         steps = calibration.effort.steps
         fitted = [factors for group in groups for factors in fit(group, ways[name], steps)]
-        kl = sum(map(unseen_kl, layers, [projection] * len(layers), fitted))
+        kl = sum(map(unseen_kl, layers, [projection] * len(layers), fitted, strict=True))
         print(f"| {name} | {sharing} | {kl:.5f} |", flush=True)
 
 

@@ -62,7 +62,7 @@ def _name_when_ready(address: str, server: subprocess.Popen[bytes]) -> str:
     while server.poll() is None:
         try:
             return OpenAI(base_url=address, api_key="none").models.list().data[0].id
-        except (APIConnectionError, InternalServerError):
+        except APIConnectionError, InternalServerError:
             time.sleep(0.2)
     raise click.ClickException(f"The server stopped: {server.args!r}")
 

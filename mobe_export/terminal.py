@@ -44,7 +44,7 @@ class TerminalProgress(Progress):
         )
         self._task = self._bars.add_task("", status="", visible=False)
 
-    def __enter__(self) -> "TerminalProgress":
+    def __enter__(self) -> TerminalProgress:
         return self
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
@@ -102,7 +102,8 @@ def _columns(table: Table) -> str:
     lines = [table.header, *table.rows]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
-        "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines
+        "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths, strict=True)])
+        for line in lines
     )
 
 

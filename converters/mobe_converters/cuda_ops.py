@@ -124,7 +124,7 @@ class PackedExperts(nn.Module):
         self._weights = [each and torch.as_tensor(each.raw, device=device) for each in held]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, layer: int, device: torch.device) -> "PackedExperts":
+    def of(cls, checkpoint: Checkpoint, layer: int, device: torch.device) -> PackedExperts:
         """In bf16."""
         packer = Packer(checkpoint, "bf16")
         return cls(

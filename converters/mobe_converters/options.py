@@ -136,7 +136,7 @@ class CompressOptions:
             if getattr(self, name) != getattr(CompressOptions, name):
                 raise MobeError(f"{reason}. Leave out {_flag(name)}.")
 
-    def with_default_reduction(self) -> "CompressOptions":
+    def with_default_reduction(self) -> CompressOptions:
         """Unless another option decides it."""
         if (self.reduction, self.bases, self.bases_from) != (None, None, None):
             return self
@@ -177,7 +177,7 @@ class Storage:
     max_size: int | None = None
 
     @classmethod
-    def of(cls, precision: str | None, max_size: str | int | None) -> "Storage":
+    def of(cls, precision: str | None, max_size: str | int | None) -> Storage:
         if max_size is None:
             require_choice("--precision", precision or DEFAULT_PRECISION, PRECISIONS)
             return cls(precision or DEFAULT_PRECISION)

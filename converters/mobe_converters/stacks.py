@@ -34,7 +34,7 @@ class Lazy:
         return map(self.__getitem__, range(len(self)))
 
     @property
-    def mT(self) -> "Lazy":
+    def mT(self) -> Lazy:
         count, rows, columns = self.shape
         return Lazy((count, columns, rows), lambda chosen: self[chosen].mT)
 

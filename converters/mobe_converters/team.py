@@ -36,7 +36,7 @@ class Team:
     size: int = 1
 
     @classmethod
-    def join(cls, device: str | None, is_distributed: bool) -> "Team":
+    def join(cls, device: str | None, is_distributed: bool) -> Team:
         chosen = choose_device(device)
         if not is_distributed:
             return cls(chosen)
@@ -58,7 +58,7 @@ class Team:
         return self.rank == 0
 
     @property
-    def alone(self) -> "Team":
+    def alone(self) -> Team:
         return Team(self.device)
 
     def share[Item](self, items: Sequence[Item]) -> Sequence[Item]:

@@ -24,7 +24,7 @@ class Batch:
         # The last token must run, for its logits.
         prompt, lengths = generation.tokens[:-1], self.cache.lengths
         known = {
-            row: sum(takewhile(bool, map(eq, text[: lengths[row]], prompt)))
+            row: sum(takewhile(bool, map(eq, text[: lengths[row]], prompt, strict=False)))
             for row, text in enumerate(self._texts)
             if row not in self.running.values()
         }

@@ -87,7 +87,7 @@ class Metadata:
         return {_VERSION_KEY: str(FORMAT_VERSION)} | fields
 
     @classmethod
-    def from_properties(cls, properties: Mapping[str, str], path: Path) -> "Metadata":
+    def from_properties(cls, properties: Mapping[str, str], path: Path) -> Metadata:
         version = properties.get(_VERSION_KEY)
         if version is None:
             raise MobeError(f"{path} was not made by mobe-export: it has no {_VERSION_KEY}.")

@@ -28,7 +28,7 @@ class Completion:
     prompt_tokens: int
 
     @classmethod
-    def of(cls, generation: Generation, pieces: Sequence[Piece]) -> "Completion":
+    def of(cls, generation: Generation, pieces: Sequence[Piece]) -> Completion:
         return cls(
             "".join(piece.text for piece in pieces),
             generation.tokens[generation.prompt_length :],

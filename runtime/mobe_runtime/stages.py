@@ -29,7 +29,7 @@ class Buffers:
     values: dict[str, Any]
     capacity: int
     bindings: dict[range, Any] = field(default_factory=dict)
-    steps: dict[range, "_CapturedStep"] = field(default_factory=dict)
+    steps: dict[range, _CapturedStep] = field(default_factory=dict)
 
 
 class Stage:

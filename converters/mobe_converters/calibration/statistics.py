@@ -53,7 +53,7 @@ class Calibration:
     def disk_bytes(self) -> int:
         return Traces.disk_bytes(self.source, self.tokens)
 
-    def gather(self, work: Path, progress: Progress) -> "Statistics":
+    def gather(self, work: Path, progress: Progress) -> Statistics:
         """Resumes from what `work` holds."""
         statistics = Statistics(self, work)
         if self.team.leads:

@@ -17,11 +17,11 @@ class Linear:
     modules: tuple[str, ...]
 
     @classmethod
-    def of(cls, parent: str, *children: str) -> "Linear":
+    def of(cls, parent: str, *children: str) -> Linear:
         return cls(tuple(f"{parent}.{child}" for child in children))
 
     @classmethod
-    def holding(cls, tensor: str) -> "Linear":
+    def holding(cls, tensor: str) -> Linear:
         return cls((tensor.removesuffix(".weight"),))
 
     @property

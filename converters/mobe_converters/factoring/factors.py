@@ -74,7 +74,7 @@ class Bases:
         rows: torch.Tensor = mixed.unflatten(-1, (-1, self.pool.shape[-1]))
         return _ACTIVATIONS[self.activation](rows)
 
-    def to(self, device: torch.device) -> "Bases":
+    def to(self, device: torch.device) -> Bases:
         return Bases(self.pool.to(device), self.usage.to(device), self.activation)
 
 
@@ -96,10 +96,10 @@ class Factors:
             torch.mm(self.coefficients[expert].float(), bases.rows(expert), out=matrix)
         return result
 
-    def to(self, device: torch.device) -> "Factors":
+    def to(self, device: torch.device) -> Factors:
         return Factors(self.coefficients.to(device), self.bases.to(device))
 
-    def tiled(self) -> "Factors":
+    def tiled(self) -> Factors:
         """The same matrices, with each block padded to a tile. Every activation keeps a zero."""
         pool = self.bases.pool
         missing = TILE - pool.shape[1]

@@ -29,7 +29,7 @@ class Joint:
             self._colour, self._whiten = (axes * roots) @ axes.mT, (axes / roots) @ axes.mT
 
     @classmethod
-    def of(cls, *problems: Problem) -> "Joint":
+    def of(cls, *problems: Problem) -> Joint:
         """Of problems that are in memory."""
         return cls([partial(problems.__getitem__, i) for i in range(len(problems))])
 
@@ -75,5 +75,5 @@ class Fitted:
         pairs = zip(self.joint.layers, self.bases, strict=True)
         return sum(layer().complete(each).loss for layer, each in pairs)
 
-    def or_better(self, other: "Fitted") -> "Fitted":
+    def or_better(self, other: Fitted) -> Fitted:
         return other if other.loss < self.loss else self

@@ -34,5 +34,5 @@ class ExpertLayer:
         matrices = stack.mT if projection == "down" else stack
         return Problem.of(matrices, self.metrics[projection], self.room)
 
-    def on_tokens(self, tokens: slice) -> "ExpertLayer":
+    def on_tokens(self, tokens: slice) -> ExpertLayer:
         return replace(self, trace=self.trace and self.trace.part(tokens))

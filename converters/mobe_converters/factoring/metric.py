@@ -39,7 +39,7 @@ class Trace(NamedTuple):
     gradient: torch.Tensor  # [tokens, hidden], at the block's output
     effect: torch.Tensor  # [tokens], that gradient times the output
 
-    def part(self, tokens: slice) -> "Trace":
+    def part(self, tokens: slice) -> Trace:
         return Trace(*(field[tokens] for field in self))
 
 

@@ -54,7 +54,7 @@ class Problem:
     total: torch.Tensor  # the loss of leaving the matrices out
 
     @classmethod
-    def of(cls, matrices: Stack, metric: Metric, room: Room) -> "Problem":
+    def of(cls, matrices: Stack, metric: Metric, room: Room) -> Problem:
         """`matrices` are [experts, width, hidden]."""
         dtype, (experts, width, hidden) = metric.dtype, matrices.shape
         short_metric, long_metric = (metric.neuron, metric.hidden)[:: -1 if hidden < width else 1]

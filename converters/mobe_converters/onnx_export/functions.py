@@ -40,7 +40,7 @@ class Matrix:
     def inputs(self) -> list[ir.Value | None]:
         return [self.weight, self.scale, self.levels]
 
-    def gather(self, nodes: Nodes, indices: ir.Value) -> "Matrix":
+    def gather(self, nodes: Nodes, indices: ir.Value) -> Matrix:
         scale = self.scale and nodes.op("Gather", self.scale, indices)
         return replace(self, weight=nodes.op("Gather", self.weight, indices), scale=scale)
 

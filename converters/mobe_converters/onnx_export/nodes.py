@@ -26,7 +26,7 @@ class Nodes:
         self.scope = ""  # goes into names, so that errors and profiles say where they are
         self._numbers = numbers or count()
 
-    def subgraph(self) -> "Nodes":
+    def subgraph(self) -> Nodes:
         """Its names will not shadow ours."""
         return Nodes(self._numbers)
 

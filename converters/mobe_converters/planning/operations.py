@@ -29,10 +29,10 @@ class Operations:
     fast: float = 0.0  # in bf16, where the hardware multiplies it
     exact: float = 0.0  # in fp32
 
-    def __add__(self, other: "Operations") -> "Operations":
+    def __add__(self, other: Operations) -> Operations:
         return Operations(self.fast + other.fast, self.exact + other.exact)
 
-    def __mul__(self, times: float) -> "Operations":
+    def __mul__(self, times: float) -> Operations:
         return Operations(self.fast * times, self.exact * times)
 
     def seconds(self, device: torch.device, read_bytes: int) -> float:

@@ -96,13 +96,13 @@ class Planner:
             shape = self._budget.with_bases(options.bases)
             self._given = {matrix.name: shape for matrix in self._experts}
 
-    def priced(self, prices: Mapping[str, Price], fit_loss: float = 1.0) -> "Planner":
+    def priced(self, prices: Mapping[str, Price], fit_loss: float = 1.0) -> Planner:
         """`fit_loss` is the loss of the intended fit, beside that of the standard effort."""
         planner = copy.copy(self)
         planner._prices, planner._fit_loss = prices, fit_loss
         return planner
 
-    def given(self, shapes: Mapping[str, FactorShape]) -> "Planner":
+    def given(self, shapes: Mapping[str, FactorShape]) -> Planner:
         """One that keeps these shapes, and chooses only bits."""
         planner = copy.copy(self)
         planner._given = shapes

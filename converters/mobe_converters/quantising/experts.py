@@ -35,7 +35,7 @@ class Weightings:
     def of(self, experts: slice) -> Weighting:
         return Weighting(*(None if side is None else side[experts] for side in vars(self).values()))
 
-    def placed(self, room: Room) -> "Weightings":
+    def placed(self, room: Room) -> Weightings:
         sides = vars(self).values()
         return Weightings(*(None if side is None else room.placed(side) for side in sides))
 

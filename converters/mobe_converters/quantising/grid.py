@@ -76,11 +76,11 @@ class Rounded:
     scale: torch.Tensor  # [..., rows, groups], fp16
     bits: int
 
-    def single(self) -> "Rounded":
+    def single(self) -> Rounded:
         """The one matrix of a stack."""
         return Rounded(self.codes[0], self.scale[0], self.bits)
 
-    def to(self, device: torch.device) -> "Rounded":
+    def to(self, device: torch.device) -> Rounded:
         return Rounded(self.codes.to(device), self.scale.to(device), self.bits)
 
     def values(self) -> torch.Tensor:
@@ -94,6 +94,6 @@ class Rounded:
 
         return joined(runs(len(codes), _PIECE_ELEMENTS / columns), piece)[0].view(self.codes.shape)
 
-    def part(self, chosen: slice) -> "Rounded":
+    def part(self, chosen: slice) -> Rounded:
         """Along the first axis."""
         return Rounded(self.codes[chosen], self.scale[chosen], self.bits)
