@@ -21,10 +21,19 @@ from mobe_runtime import contract
 
 CASES = ((64, 1), (64, 8), (512, 1), (4096, 1))  # prompt tokens and sequences
 Result = tuple[float, float, float]  # prefill and decode speeds, and peak MB
+Engine = tuple[Path, str]  # a model, and llama.cpp's setting for a GGUF one
 # Flash attention speeds its prefill, and slows its decoding.
 llama_settings = click.option(
     "--llama-setting", "settings", multiple=True, default=["-fa on", "-fa off"], help="Repeatable."
 )
+
+
+def engines(
+    models: tuple[Path, ...], settings: tuple[str, ...]
+) -> tuple[list[Engine], list[Engine]]:
+    """llama.cpp's, and ours."""
+    peers = [(model, each) for model in models if model.suffix == ".gguf" for each in settings]
+    return peers, [(model, "") for model in models if model.suffix != ".gguf"]
 
 
 def run_llama(
@@ -108,17 +117,16 @@ def main(
     rounds: int,
 ) -> None:
     """PROGRAM is llama-batched-bench. Ratios are to the best of the GGUF files and settings."""
-    peers = [(model, each) for model in models if model.suffix == ".gguf" for each in settings]
-    engines = [*peers, *((model, "") for model in models if model.suffix != ".gguf")]
-    samples: dict[tuple[tuple[int, int], tuple[Path, str]], list[Result]] = defaultdict(list)
-    for case, (model, setting) in product(CASES * rounds, engines):
+    peers, ours = engines(models, settings)
+    samples: dict[tuple[tuple[int, int], Engine], list[Result]] = defaultdict(list)
+    for case, (model, setting) in product(CASES * rounds, peers + ours):
         samples[case, (model, setting)].append(
             run_llama(program, model, *case, steps, threads, setting)
             if model.suffix == ".gguf"
             else run_ours(model, *case, steps, threads)
         )
     medians = {key: np.median(results, 0) for key, results in samples.items()}
-    read = {model: step_bytes(model) for model in models if model.suffix != ".gguf"}
+    read = {model: step_bytes(model) for model, _ in ours}
     bandwidth = memory_bandwidth(threads)
     print(f"Memory is read at {bandwidth / 1e9:.1f} GB a second.\n")
     print("| prompt | sequences | model | prefill /s | ratio | decode /s | ratio ", end="")

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 from openai import APIConnectionError, AsyncOpenAI, InternalServerError, OpenAI
 
-from llama import llama_settings
+from llama import engines, llama_settings
 from mobe_converters.calibration.documents import HELD_OUT, plain_text, read_file
 
 CONTEXT = 1024
@@ -113,18 +113,14 @@ def main(
     """PROGRAM is llama-server. Ratios are to the best of the GGUF files and settings."""
     text = " ".join(map(plain_text, read_file(HELD_OUT)))
     passages = [text[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in range(requests + 1)]
-    engines = [
-        (model, each)
-        for model in models
-        for each in (settings if model.suffix == ".gguf" else [""])
-    ]
+    peers, ours = engines(models, settings)
     speeds = defaultdict(list)
-    for engine in engines * rounds:
+    for engine in (peers + ours) * rounds:
         with serving(program, *engine, clients, threads) as server:
             asyncio.run(speed(*server, passages[:1], 1, 8))  # brings the weights into memory
             speeds[engine].append(asyncio.run(speed(*server, passages[1:], clients, tokens)))
     medians = {engine: statistics.median(each) for engine, each in speeds.items()}
-    peer = max(each for (model, _), each in medians.items() if model.suffix == ".gguf")
+    peer = max(medians[each] for each in peers)
     print("| model | tokens written /s | ratio |\n|---|---|---|")
     for (model, setting), each in medians.items():
         print(f"| {model.stem} {setting} | {each:.0f} | {each / peer:.2f} |")
