@@ -16,6 +16,7 @@ from mobe_converters.factoring.metric import (
     uniform_metric,
 )
 from mobe_converters.factoring.problem import Problem
+from mobe_converters.factoring.solve import moment_of
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.options import ACTIVATIONS
 from mobe_converters.planning.prices import expert_prices
@@ -213,3 +214,10 @@ def test_steps_on_a_shared_pool_lower_every_layers_loss(geometry, activation):
         return torch.tensor([p.complete(b).loss for p, b in zip(problems, bases, strict=True)])
 
     assert (losses(40) < 0.7 * losses(0)).all()
+
+
+@pytest.mark.parametrize("size", [40, 256, 600])
+def test_a_moment_made_in_strips_is_the_whole_product(size):
+    vectors = torch.randn(700, size)
+    exact = vectors.double().mT @ vectors.double()
+    torch.testing.assert_close(moment_of(vectors).double(), exact, rtol=1e-5, atol=1e-3)

@@ -8,6 +8,7 @@ import torch
 from mobe_converters.factoring.layer import ExpertLayer
 from mobe_converters.factoring.likeness import sketch
 from mobe_converters.factoring.metric import effect_cost
+from mobe_converters.factoring.solve import moment_of
 from mobe_converters.reports import LayerProfile
 
 
@@ -19,7 +20,7 @@ class Spectrum:
         moment = torch.zeros([geometry.long] * 2, device=layer.room.device)
         for matrix in stack:
             rows = (matrix if geometry.pool_first(projection) else matrix.mT).to(layer.dtype)
-            moment += rows.mT @ rows
+            moment += moment_of(rows)
         energies, axes = torch.linalg.eigh(moment)
         energies = energies.clamp(min=0)
         self.shared_energy = float(energies[-rank:].sum() / energies.sum().clamp(min=1e-30))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from mobe_converters.factoring.solve import moment_of
 from mobe_converters.stacks import Lazy, Stack, mapped
 
 
@@ -19,8 +20,7 @@ class Tokens(NamedTuple):
         return layer.index_select(0, self.positions).to(dtype) * self.scales.to(dtype)[:, None]
 
     def covariance(self, layer: torch.Tensor) -> torch.Tensor:
-        vectors = self.vectors(layer, layer.dtype)
-        result = (vectors.mT @ vectors).float()
+        result = moment_of(self.vectors(layer, layer.dtype))
         result.diagonal().add_(self.floor)
         return result
 

@@ -13,6 +13,7 @@ import torch
 
 from mobe_converters.factoring.covariances import FewTokens, Tokens, are_few
 from mobe_converters.factoring.gating import SILU_GATING, Gating
+from mobe_converters.factoring.solve import moment_of
 from mobe_converters.geometry import PROJECTIONS, Geometry
 from mobe_converters.stacks import Room, Stack
 
@@ -102,8 +103,7 @@ def _layer_covariance(vectors: torch.Tensor, importance: torch.Tensor) -> torch.
     size = vectors.shape[1]
     result = torch.zeros(size, size, device=vectors.device)
     for piece, shares in zip(vectors.split(4096), _shares(importance).split(4096), strict=True):
-        scaled = piece.float() * _scales(_energy(piece), shares)[:, None]
-        result.addmm_(scaled.mT, scaled)
+        result += moment_of(piece.float() * _scales(_energy(piece), shares)[:, None])
     diagonal = result.diagonal()
     diagonal += _HIDDEN_DAMPING * diagonal.median().clamp(min=1e-3 / size)
     return result
@@ -142,7 +142,7 @@ def _neuron_covariance(
     size = vectors.shape[1]
     trust = _trust(len(vectors), size)
     scaled = vectors * _scales(energy, trust * _shares(importance)).to(vectors.dtype)[:, None]
-    result = (scaled.mT @ scaled).float()
+    result = moment_of(scaled)
     diagonal = result.diagonal() + (1 - trust) / size
     result *= _NEURON_CORRELATION
     result.diagonal().copy_(diagonal + _NEURON_DAMPING * diagonal.median().clamp(min=1e-3 / size))

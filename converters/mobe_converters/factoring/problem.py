@@ -12,7 +12,7 @@ import torch
 from mobe_converters.factoring.covariances import times
 from mobe_converters.factoring.factors import Bases, Factors
 from mobe_converters.factoring.metric import Metric
-from mobe_converters.factoring.solve import RIDGE, factorised, ridge_solve
+from mobe_converters.factoring.solve import RIDGE, factorised, moment_of, ridge_solve
 from mobe_converters.stacks import Room, Stack, joined, runs
 
 _RESTORING_DAMPING = 0.015
@@ -103,7 +103,7 @@ class Problem:
     def moment(self) -> torch.Tensor:
         stacks = (self.weighted[group].flatten(0, 1) for group in self.groups)
         zero = self.scale.new_zeros(())
-        return sum(((stack.mT @ stack).float() for stack in stacks), zero)
+        return sum(map(moment_of, stacks), zero)
 
     def _solve(
         self, rows: torch.Tensor, target: torch.Tensor, group: slice

@@ -7,6 +7,20 @@ import torch
 # Stands for rounding noise. Without it A and B partly cancel, and rounding either costs double.
 RIDGE = 0.002
 _LEAF = 64
+_STRIP = 256
+
+
+def moment_of(vectors: torch.Tensor) -> torch.Tensor:
+    """Vᵀ V, in fp32. Where products are slow, half of it is mirrored rather than computed."""
+    count, size = vectors.shape
+    if vectors.is_cuda or vectors.dtype != torch.float32 or count < 2 * _STRIP:
+        return (vectors.mT @ vectors).float()
+    result = vectors.new_empty(size, size)
+    for first in range(0, size, _STRIP):
+        strip, rest = slice(first, first + _STRIP), slice(first + _STRIP, size)
+        torch.mm(vectors[:, strip].mT, vectors[:, first:], out=result[strip, first:])
+        result[rest, strip] = result[strip, rest].mT
+    return result
 
 
 def factorised(
