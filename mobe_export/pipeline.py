@@ -12,7 +12,7 @@ from mobe_converters.checkpoints.mobe import FactoredCheckpoint
 from mobe_converters.checkpoints.sources import open_folder, open_outline, open_source
 from mobe_converters.conversion import Conversion
 from mobe_converters.devices import float_dtype
-from mobe_converters.files import copy_folder, folder_bytes, require_space, staged
+from mobe_converters.files import copy_folder, require_space, staged
 from mobe_converters.finetune import Finetuning, require_same_tokens, tuned_bytes
 from mobe_converters.fitter import open_donor
 from mobe_converters.job import Job
@@ -114,7 +114,7 @@ def estimate(
     donor = open_donor(settings.bases_from, outline).factor_shapes if settings.bases_from else None
     job = Job(outline, settings, storage, donor, **_wishes(keep_checkpoint, report, single_pass))
     kept = Path(keep_checkpoint).expanduser() if keep_checkpoint else None
-    places = Places(WorkFolder(model, work_dir, "").path.parent, model, kept)
+    places = Places(WorkFolder(model, work_dir, fingerprint="*"), model, kept)
     return Needs(job, outline, job.tokens, Team.join(device, False)).estimate(places)
 
 
@@ -142,7 +142,7 @@ def _announce(
     checkpoint: Path | None = None,
 ) -> None:
     """Says what the conversion needs, and refuses it if the machine lacks that."""
-    needs = conversion.needs.estimate(Places(work.path, model, checkpoint, folder_bytes(work.path)))
+    needs = conversion.needs.estimate(Places(work, model, checkpoint))
     for line in needs.describe().splitlines():
         progress.note(line)
     if needs.shortfalls:

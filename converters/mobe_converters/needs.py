@@ -26,6 +26,7 @@ from mobe_converters.stacks import Room
 from mobe_converters.streaming import holds_experts
 from mobe_converters.team import Team
 from mobe_converters.tuning.lessons import Lessons
+from mobe_converters.work import WorkFolder
 
 SINGLE_PASS_COST = (
     "It cannot run the model backward or price its matrices, which on Granite took a fit's KL "
@@ -38,10 +39,9 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Places:
-    work: Path
+    work: WorkFolder
     model: Path | None = None
     checkpoint: Path | None = None
-    taken: int = 0  # of the work's bytes, by an earlier attempt
 
 
 class Needs:
@@ -138,7 +138,7 @@ class Needs:
             (self._source.folder, 0 if single_pass else sum(self._missing)),
             (places.model, self._job.unpriced.prediction.bytes),
             (places.checkpoint, self._checkpoint_bytes()),
-            (places.work, max(0, self._work_bytes(single_pass) - places.taken)),
+            places.work.needs(self._work_bytes(single_pass)),
         ]
         return space_shortfall([(path, size) for path, size in sizes if path and size])
 

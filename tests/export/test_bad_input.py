@@ -10,6 +10,7 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
+import mobe_export
 from mobe_converters.files import exclusive
 from mobe_converters.onnx_export import graph
 from mobe_export.cli import main
@@ -187,6 +188,14 @@ def test_force_replaces_neither_the_source_nor_a_folder_of_other_things(source, 
 def test_a_second_run_on_the_same_output(granite, tmp_path):
     with exclusive(tmp_path / "model.onnx"):
         assert "Another run is writing" in convert(granite, tmp_path / "model.onnx")
+
+
+def test_a_dry_run_measures_the_work_folders_own_disk(granite, tmp_path, monkeypatch):
+    work = tmp_path / "mounted"
+    work.mkdir()
+    monkeypatch.setattr(shutil, "disk_usage", lambda at: SimpleNamespace(free=2**40 * (at != work)))
+    needs = mobe_export.estimate(granite, tmp_path / "model.onnx", work_dir=work)
+    assert str(work) in needs.shortfalls[0]
 
 
 def test_too_little_disk_is_known_before_any_work(granite, tmp_path, monkeypatch):
