@@ -27,7 +27,8 @@ from mobe_runtime.errors import MobeError
 
 _RUNTIME_NEEDS = ("click", "jinja2", "numpy", "tokenizers")
 _SERVER_NEEDS = ("fastapi", "prometheus-client", "uvicorn")
-_ARM_COMPILER = "aarch64-linux-gnu-g++"
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+ARM_OPTIONS = ("-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}")
 _DOCKERFILE = """\
 FROM python:3.14-slim
 WORKDIR /model
@@ -49,14 +50,13 @@ def _requirements(purpose: str, on_gpu: bool) -> str:
 
 
 def _cross_compile(out: Path) -> None:
-    if not (shutil.which(_ARM_COMPILER) and shutil.which("cmake")):
+    if not (shutil.which(ARM_COMPILER) and shutil.which("cmake")):
         raise MobeError(
-            f"--platform linux-aarch64 needs cmake and {_ARM_COMPILER}. On Debian or Ubuntu: "
+            f"--platform linux-aarch64 needs cmake and {ARM_COMPILER}. On Debian or Ubuntu: "
             "apt install cmake g++-aarch64-linux-gnu."
         )
     sources = Path(mobe_runtime.library_path()).parent / "sources"
-    settings = ["SYSTEM_NAME=Linux", "BUILD_TYPE=Release", f"CXX_COMPILER={_ARM_COMPILER}"]
-    options = ["-DMOBE_CUDA=OFF", *(f"-DCMAKE_{setting}" for setting in settings)]
+    options = ["-DMOBE_CUDA=OFF", "-DCMAKE_BUILD_TYPE=Release", *ARM_OPTIONS]
     with tempfile.TemporaryDirectory() as folder:
         for command in (["-S", str(sources), "-B", folder, *options], ["--build", folder, "-j4"]):
             result = subprocess.run(["cmake", *command], capture_output=True, text=True)

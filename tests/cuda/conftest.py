@@ -14,9 +14,13 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def libraries(tmp_path_factory):
+def no_driver():
     if torch.cuda.is_available():
         pytest.skip("the real driver is here")
+
+
+@pytest.fixture(scope="session")
+def libraries(no_driver, tmp_path_factory):
     from tests.cuda.stand_in import load_libraries
 
     return load_libraries(tmp_path_factory.mktemp("cuda"))

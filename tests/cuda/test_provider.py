@@ -31,9 +31,7 @@ def family(request, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def on_stand_in():
-    if torch.cuda.is_available():
-        pytest.skip("the real driver is here")
+def on_stand_in(no_driver):
     with ProcessPoolExecutor(1, get_context("spawn")) as apart:
         yield lambda path, caches=1: apart.submit(events_of_decoding, path, caches).result()
 

@@ -13,8 +13,9 @@ import pytest
 import mobe_export
 import mobe_runtime
 from mobe_export import MobeError
+from mobe_export.bundle import ARM_COMPILER
 from tests import tiny
-from tests.kernels.hosts import ARM_COMPILER, ROOT
+from tests.kernels.hosts import ROOT
 from tests.runtime.serving import serving
 
 SAMPLES, TEXT = ROOT / "samples", "The river rose"

@@ -4,10 +4,11 @@ import shutil
 import pytest
 import torch
 
+from mobe_export.bundle import ARM_COMPILER
 from tests.kernels import hosts
 
 FEATURES = {"avx512": "avx512_vnni", "avx2": "avx2"}
-PROGRAMS = {"neon": ["cmake", hosts.ARM_COMPILER, "qemu-aarch64"], "sanitized": ["cmake"]}
+PROGRAMS = {"neon": ["cmake", ARM_COMPILER, "qemu-aarch64"], "sanitized": ["cmake"]}
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable", "neon", "sanitized"])

@@ -10,16 +10,12 @@ import numpy as np
 import onnx
 from filelock import FileLock
 
+from mobe_export.bundle import ARM_OPTIONS
 from tests.parity import open_session
 
 ROOT = Path(__file__).parents[2]
-ARM_COMPILER = "aarch64-linux-gnu-g++"
 BUILDS = {
-    "neon": [
-        f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_CXX_FLAGS=-O2",
-    ],
+    "neon": [*ARM_OPTIONS, "-DCMAKE_CXX_FLAGS=-O2"],
     "sanitized": ["-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all"],
 }
 EMULATORS = {"neon": ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]}

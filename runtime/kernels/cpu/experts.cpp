@@ -207,8 +207,8 @@ class Chunk {
         result.store(gates.data, first, count, block);
       });
     };
-    if (operands_.hidden < operands_.width && routing_.slots() <= kFewSlots &&
-        (operands_.gate.index || operands_.up.index)) {
+    const auto gathers = [](const Projection& each) { return each.index && !each.pool_first; };
+    if (routing_.slots() <= kFewSlots && (gathers(operands_.gate) || gathers(operands_.up))) {
       // Experts gather from the same rows of a pool, which the cache holds if they take turns.
       threads_.for_each(blocks, [&](int64_t block) {
         for (int64_t expert : routing_.experts()) neurons(expert, block);
