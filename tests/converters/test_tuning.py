@@ -47,7 +47,8 @@ def test_the_experts_hand_written_gradients_equal_finite_differences():
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-def test_the_network_gives_the_logits_of_transformers(variant, tmp_path):
+def test_the_network_gives_the_logits_of_transformers(variant, tmp_path, monkeypatch):
+    monkeypatch.setattr(networks, "_HEAD_ROWS", 100)
     folder, tokens = tiny.save(tmp_path, variant), torch.randint(261, (3, 20))
     network = Network(open_folder(folder), ALONE, torch.float32, "whole")
     expected = tiny.reference(folder)(tokens).logits

@@ -22,6 +22,7 @@ from mobe_converters.tuning.sharding import ShardedLayer
 Adjust = Callable[[int | None, Tensors], Tensors]
 
 _USABLE_MEMORY = 0.6
+_HEAD_ROWS = 1024  # at a time: MKL takes 1.6 times as long over a whole vocabulary
 
 
 def choose_memory(checkpoint: Checkpoint, team: Team, dtype: torch.dtype, batch_tokens: int) -> str:
@@ -91,7 +92,11 @@ class Network:
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         head = self._outer[self.checkpoint.head_name]
         scaled = states.to(self.device, torch.float32) * self.checkpoint.decoder.logit_scale
-        return functional.linear(scaled.to(head.dtype), head, self._outer.get(HEAD_BIAS)).float()
+        bias = self._outer.get(HEAD_BIAS)
+        if head.is_cuda or head.dtype != torch.float32:
+            return functional.linear(scaled.to(head.dtype), head, bias).float()
+        logits = torch.cat([functional.linear(scaled, rows) for rows in head.split(_HEAD_ROWS)], -1)
+        return logits if bias is None else logits + bias
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:
