@@ -22,6 +22,7 @@ from mobe_converters.planning.planner import Plan
 from mobe_converters.quantising.experts import (
     Weightings,
     pool_metric,
+    restored_gate,
     round_coefficients,
     round_pool,
     round_whole,
@@ -82,7 +83,8 @@ class Quantisation:
                 result |= self._factors(name, matrices.to(self._device), whole, scale)
                 exact[usage_name(name)] = matrices.bases.usage
             else:
-                result[name] = round_whole(matrices, bits, whole, self._statistics.room)
+                rounded = round_whole(matrices, bits, whole, self._statistics.room)
+                result[name] = restored_gate(rounded) if projection == "gate" else rounded
         write_rounded(self._folder, layer, result, exact)
 
     def _factors(

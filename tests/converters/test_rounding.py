@@ -7,6 +7,7 @@ from mobe_converters.factoring.factors import Bases, Factors
 from mobe_converters.quantising.experts import (
     Weightings,
     pool_metric,
+    restored_gate,
     round_coefficients,
     round_pool,
 )
@@ -91,6 +92,17 @@ def test_coefficients_make_up_for_the_rounding_of_the_pool(pool_first, activatio
         return loss(error, Weighting(long, short))
 
     assert cost(own) < 0.7 * cost(factors.coefficients)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8])
+def test_a_restored_gate_gets_back_half_of_its_shrinkage(bits):
+    weights = torch.randn(2, 256, 512)
+    rounded = round_matrices(weights, bits)
+    before, after = (
+        1 - float((each.values() * weights).sum() / weights.square().sum())
+        for each in (rounded, restored_gate(rounded))
+    )
+    assert after == pytest.approx(before / 2, abs=0.004)
 
 
 def test_zero_weights_and_covariances_give_zeros():

@@ -13,10 +13,12 @@ from mobe_converters.factoring.covariances import coloured
 from mobe_converters.factoring.factors import Factors, pool_blocks
 from mobe_converters.factoring.metric import LARGEST_COVARIANCE, Metric
 from mobe_converters.factoring.solve import ridge_solve
-from mobe_converters.quantising.grid import Rounded
+from mobe_converters.quantising.grid import Rounded, grid
 from mobe_converters.quantising.rounding import Weighting, round_matrices
 from mobe_converters.stacks import Room, Stack, joined
 from mobe_runtime.contract import TILE
+
+_GATE_RESTORING = 0.5  # of what rounding shrinks. Giving back all of it gains nothing.
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,13 @@ def round_whole(matrices: Stack, bits: int, whole: Weightings, room: Room) -> Ro
         return round_matrices(matrices[group].to(room.device), bits, whole.of(group))
 
     return _by_groups(len(matrices), max(matrices.shape[1:]), bits, room, round_group)
+
+
+def restored_gate(gate: Rounded) -> Rounded:
+    """The best levels shrink weights by their distortion, and a neuron's firing by more."""
+    distortion = grid(gate.bits).distortion
+    gain = 1 + _GATE_RESTORING * distortion / (1 - distortion)
+    return replace(gate, scale=(gate.scale.float() * gain).half())
 
 
 def _short_and_long(factors: Factors, pool_first: bool, whole: Weightings) -> list[Stack]:
