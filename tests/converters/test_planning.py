@@ -14,6 +14,7 @@ from mobe_converters.planning.prices import Price
 from mobe_converters.planning.reduction import TOLERANCE, Budget
 from mobe_converters.quantising.experts import Widths
 from mobe_runtime import MobeError
+from tests import tiny
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -80,6 +81,17 @@ def test_the_first_layer_stays_whole_unless_it_is_far_the_cheapest(granite):
         return first in planner.at_precision(0.03, "int8").shapes
 
     assert is_factored(0.1) and not is_factored(0.5)
+
+
+def test_early_gates_are_the_last_to_take_2_bits(tmp_path):
+    folder = tiny.save(tmp_path, num_hidden_layers=8)
+    gates = [matrix_name(layer, "gate") for layer in range(8)]
+    planner = planner_with(folder, **dict.fromkeys(gates[:2], Price(0.4)))
+    least = planner.least_bytes(0)
+    plans = (planner.within(0, least + spare) for spare in range(0, 10**6, 5000))
+    widths = ([plan.choices[name].widths.own for name in gates] for plan in plans)
+    first_to_rise = next(each for each in widths if max(each[2:]) > 2)
+    assert first_to_rise[:2] == [3, 3]
 
 
 def test_int4_keeps_8_bits_where_they_matter(granite):

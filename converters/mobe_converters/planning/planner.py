@@ -34,8 +34,10 @@ from mobe_runtime.errors import MobeError
 
 INT4_SPARE_BITS = 0.8  # for each weight, to spend on the matrices where width matters most
 # Layer 0 reads little but token identities, so calibration holds only for the vocabulary that it
-# saw. A rare first token can then fail to make an attention sink, which ruins a text.
-_FIRST_LAYER_RISK = 4.0
+# saw. A rare first token can then fail to make an attention sink, which ruins a text. So it can
+# behind early gates of the fewest bits, and no gradient foresees either.
+_SINK_RISK = 4.0
+_EARLY_SHARE = 0.25  # of the layers
 # Gradients miss the choices of experts that an error flips, and early errors meet more routers.
 _FIRST_AND_LAST_LAYER = (1.3, 0.85)
 # Measured on Granite. The first two give KL from prices; the others are what rounding each
@@ -125,8 +127,12 @@ class Planner:
         """In a file of integer weights."""
         return self._graph + self._unplanned(8)
 
-    def _risk(self, matrix: Matrix) -> float:
-        return _FIRST_LAYER_RISK if matrix.layer == 0 else 1.0
+    def _risk(self, matrix: Matrix, bits: int | None = None) -> float:
+        if matrix.experts and bits == WIDTHS[0]:
+            layer, projection = matrix_place(matrix.name)
+            if projection == "gate" and layer < _EARLY_SHARE * len(self._source.layers):
+                return _SINK_RISK
+        return _SINK_RISK if matrix.layer == 0 else 1.0
 
     def _depth(self, matrix: Matrix) -> float:
         if matrix.layer is None:
@@ -144,7 +150,7 @@ class Planner:
         if shape and not self._is_factored:
             rough = _FACTORING_KL * self._fit_loss * price.factoring
             loss += rough * self._budget.loss_ratio(shape)
-        loss *= self._depth(matrix) * self._risk(matrix)
+        loss *= self._depth(matrix) * self._risk(matrix, widths.own)
         return Choice(shape, widths, matrix.bytes(shape, widths), loss)
 
     def _choices(
@@ -181,7 +187,7 @@ class Planner:
         pairs = [(self.matrices[name], choice) for name, choice in chosen.items()]
         removed = sum(each.parameters(None) - each.parameters(way.shape) for each, way in pairs)
         read = sum(each.bytes_per_token(way.shape, way.widths) for each, way in pairs)
-        kl = sum(way.loss / self._risk(each) for each, way in pairs)
+        kl = sum(way.loss / self._risk(each, way.widths.own) for each, way in pairs)
         if precision not in DTYPES:
             kl += _ACTIVATION_DISTORTION * sum(p.rounding for p in self._prices.values())
         unplanned = self._unplanned(pairs[0][1].widths.own)
