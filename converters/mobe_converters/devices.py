@@ -57,6 +57,11 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def multiplies_slowly(tensor: torch.Tensor) -> bool:
+    """Whether its products take long enough to be worth splitting up."""
+    return tensor.is_cpu and tensor.dtype == torch.float32
+
+
 @contextmanager
 def deterministic() -> Iterator[None]:
     """Scattered sums otherwise depend on how threads interleave, and so would the result."""

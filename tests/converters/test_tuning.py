@@ -14,7 +14,7 @@ from mobe_converters.tuning import network as networks
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.experts import Experts
 from mobe_converters.tuning.lessons import Lessons
-from mobe_converters.tuning.losses import mse_ce
+from mobe_converters.tuning.losses import LOSS_GRADIENTS, kl, mse_ce
 from mobe_converters.tuning.merged import MergedCheckpoint, MergedRounded
 from mobe_converters.tuning.network import Network
 from mobe_converters.tuning.text import Text
@@ -123,6 +123,15 @@ def test_the_mixed_loss_has_its_stated_shares():
     surprise = -functional.log_softmax(student, -1)[range(5), tokens[1:]].mean()
     expected = 0.7 * (student - teacher).square().mean() + 0.3 * surprise
     torch.testing.assert_close(mse_ce(student, teacher, tokens), expected)
+
+
+@pytest.mark.parametrize("name", LOSS_GRADIENTS)
+def test_gradient_of_each_loss_equals_autograds(name):
+    student, teacher, tokens = torch.randn(6, 9), torch.randn(6, 9), torch.randint(9, (6,))
+    given = LOSS_GRADIENTS[name](student, teacher, tokens)
+    student.requires_grad_()
+    (kl(student, teacher) if name == "kl" else mse_ce(student, teacher, tokens)).backward()
+    torch.testing.assert_close(given, student.grad)
 
 
 @pytest.mark.parametrize("characters", [40, 300, 3000])

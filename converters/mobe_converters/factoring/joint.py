@@ -8,6 +8,7 @@ import torch
 
 from mobe_converters.factoring.factors import Bases
 from mobe_converters.factoring.problem import Problem
+from mobe_converters.factoring.solve import moment_of
 
 
 class Joint:
@@ -58,7 +59,7 @@ class Joint:
         """Of the rows of the experts with each label."""
         result = torch.zeros(count, self.long, self.long, device=self.device)
         for label, target in zip(labels, self.targets(), strict=True):
-            result[label] += target.mT @ target
+            result[label] += moment_of(target)
         return result
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from mobe_converters.devices import multiplies_slowly
+
 # Stands for rounding noise. Without it A and B partly cancel, and rounding either costs double.
 RIDGE = 0.002
 _LEAF = 64
@@ -13,7 +15,7 @@ _STRIP = 256
 def moment_of(vectors: torch.Tensor) -> torch.Tensor:
     """Vᵀ V, in fp32. Where products are slow, half of it is mirrored rather than computed."""
     count, size = vectors.shape
-    if vectors.is_cuda or vectors.dtype != torch.float32 or count < 2 * _STRIP:
+    if not multiplies_slowly(vectors) or count < 2 * _STRIP:
         return (vectors.mT @ vectors).float()
     result = vectors.new_empty(size, size)
     for first in range(0, size, _STRIP):

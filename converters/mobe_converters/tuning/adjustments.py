@@ -9,6 +9,7 @@ import torch
 from mobe_converters.checkpoints.checkpoint import Checkpoint, Tensors
 from mobe_converters.checkpoints.names import HEAD_BIAS, matrix_name
 from mobe_converters.geometry import PROJECTIONS
+from mobe_converters.tuning.linears import GAIN
 
 # Each kind's step, beside the others'.
 _PACES = {
@@ -84,16 +85,20 @@ class Adjustments:
         return torch.addcmul(weight, weight, (self.gain(name, "rows") - 1).to(weight.dtype))
 
     def __call__(self, layer: int | None, tensors: Tensors) -> Tensors:
-        """For `Network`."""
-        result = {name: self.tensor(name, weight) for name, weight in tensors.items()}
+        """For `Network`. A matrix that comes with a gain stays as it is."""
+        gains = {name: self.gain(name, "rows")[:, 0] for name in tensors if name + GAIN in tensors}
         if layer is not None and layer in self._checkpoint.moe_layers:
-            shape = self._checkpoint.geometry.shape
+            shape, block = self._checkpoint.geometry.shape, self._checkpoint.block(layer)
             gate, up, down = (
-                torch.mul(*self.expert_gains(layer, name)).expand(shape(name)[:2]) - 1
+                torch.mul(*self.expert_gains(layer, name)).expand(shape(name)[:2])
                 for name in PROJECTIONS
             )
-            gate_up = self._checkpoint.module_layout.joined(gate, up)
-            for kind, gain in (("gate_up", gate_up), ("down", down)):
-                name = f"{self._checkpoint.block(layer)}.experts.{kind}_gain"
-                result[name] = gain.to(tensors[name].dtype)
-        return result
+            gains[f"{block}.experts.gate_up"] = self._checkpoint.module_layout.joined(gate, up)
+            gains[f"{block}.experts.down"] = down
+        result = {
+            name: weight if name in gains else self.tensor(name, weight)
+            for name, weight in tensors.items()
+        }
+        return result | {
+            name + GAIN: (gain - 1).to(tensors[name + GAIN].dtype) for name, gain in gains.items()
+        }

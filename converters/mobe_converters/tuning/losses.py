@@ -5,14 +5,19 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Gradient = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # at the student's
 
 _MSE_SHARE = 0.7
 
 
-def kl(student: torch.Tensor, teacher: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def kl(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
     given, wanted = student.log_softmax(-1), teacher.log_softmax(-1)
     return functional.kl_div(given, wanted, log_target=True, reduction="batchmean")
+
+
+def kl_gradient(student: torch.Tensor, teacher: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """Autograd makes three times as many passes over the logits."""
+    return student.softmax(-1).sub_(teacher.softmax(-1)).div_(len(student))
 
 
 def mse_ce(student: torch.Tensor, teacher: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -20,4 +25,4 @@ def mse_ce(student: torch.Tensor, teacher: torch.Tensor, tokens: torch.Tensor) -
     return _MSE_SHARE * functional.mse_loss(student, teacher) + (1 - _MSE_SHARE) * surprise
 
 
-LOSS_FUNCTIONS: dict[str, Loss] = {"kl": kl, "mse-ce": mse_ce}
+LOSS_GRADIENTS: dict[str, Gradient] = {"kl": kl_gradient, "mse-ce": torch.func.grad(mse_ce)}

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint, Tensors
 from mobe_converters.checkpoints.names import HEAD_BIAS, layer_prefix
-from mobe_converters.devices import memory_bytes
+from mobe_converters.devices import memory_bytes, multiplies_slowly
 from mobe_converters.layerwise import module_weights
 from mobe_converters.team import Team
 from mobe_converters.tuning.experts import Experts
+from mobe_converters.tuning.linears import GAIN, add_gains, plain_linears
 from mobe_converters.tuning.sharding import ShardedLayer
 
 # From a layer's tensors, or for None the rest, to those that it should run with.
@@ -58,6 +59,7 @@ class Network:
             block = model.get_submodule(checkpoint.block(layer))
             block.experts = Experts(block.experts._apply_gate, block.experts.is_transposed)
         self._model, self._layers = model.model, model.model.layers
+        add_gains(self._layers)
         self._model.rotary_emb.to(device)
         self._model.layers = nn.ModuleList(
             ShardedLayer(read(layer), partial(self._layer, layer), team)
@@ -93,7 +95,7 @@ class Network:
         head = self._outer[self.checkpoint.head_name]
         scaled = states.to(self.device, torch.float32) * self.checkpoint.decoder.logit_scale
         bias = self._outer.get(HEAD_BIAS)
-        if head.is_cuda or head.dtype != torch.float32:
+        if not multiplies_slowly(head):
             return functional.linear(scaled.to(head.dtype), head, bias).float()
         logits = torch.cat([functional.linear(scaled, rows) for rows in head.split(_HEAD_ROWS)], -1)
         return logits if bias is None else logits + bias
@@ -108,10 +110,16 @@ def _read(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, layer: int | None
 ) -> Tensors:
     tensors = module_weights(checkpoint, layer, device, dtype)
-    if layer is not None and layer in checkpoint.moe_layers:
-        block = checkpoint.block(layer)
-        geometry = checkpoint.geometry
-        for name, rows in (("gate_up", 2 * geometry.width), ("down", geometry.hidden)):
-            gain = torch.zeros(geometry.experts, rows, device=device, dtype=dtype)
-            tensors[f"{block}.experts.{name}_gain"] = gain
-    return tensors
+    if layer is None:
+        return tensors
+    prefix, geometry = layer_prefix(layer), checkpoint.geometry
+    linears = plain_linears(checkpoint.skeleton.get_submodule(prefix))
+    rows: dict[str, tuple[int, ...]] = {
+        f"{prefix}.{name}.weight": (module.out_features,) for name, module in linears.items()
+    }
+    if layer in checkpoint.moe_layers:
+        for name, size in (("gate_up", 2 * geometry.width), ("down", geometry.hidden)):
+            rows[f"{checkpoint.block(layer)}.experts.{name}"] = geometry.experts, size
+    return tensors | {
+        name + GAIN: torch.zeros(shape, device=device, dtype=dtype) for name, shape in rows.items()
+    }

@@ -16,7 +16,7 @@ from mobe_converters.reports import TuningPoint
 from mobe_converters.team import Team
 from mobe_converters.tuning.adjustments import Adjustments
 from mobe_converters.tuning.lessons import Lessons
-from mobe_converters.tuning.losses import LOSS_FUNCTIONS, kl
+from mobe_converters.tuning.losses import LOSS_GRADIENTS, kl
 from mobe_converters.tuning.network import Network
 from mobe_runtime.errors import MobeError
 
@@ -42,9 +42,8 @@ def validation_kl(student: Network, lessons: Lessons) -> float:
     windows, total = lessons.text.validation, torch.zeros(1, dtype=torch.float64)
     for first in range(0, len(windows), _VALIDATION_BATCH):
         batch, weight = _own_part(windows[first : first + _VALIDATION_BATCH], student.team)
-        tokens = lessons.tokens(batch)
-        for window, row, states in zip(batch, tokens, student.states(tokens), strict=True):
-            total += weight * float(kl(student.logits(states), lessons.logits(window), row))
+        for window, states in zip(batch, student.states(lessons.tokens(batch)), strict=True):
+            total += weight * float(kl(student.logits(states), lessons.logits(window)))
     return max(float(student.team.total(total)) / len(windows), 0.0)
 
 
@@ -92,17 +91,19 @@ class Training:
         return peak * self._options.rate * warming * cosine
 
     def _step(self, windows: list[int], rate: float) -> None:
-        student, loss = self._student, LOSS_FUNCTIONS[self._options.loss]
+        student, loss_gradient = self._student, LOSS_GRADIENTS[self._options.loss]
         own, weight = _own_part(windows, student.team)
         tokens = self._lessons.tokens(own)
         with torch.enable_grad():
             states = student.states(tokens)
             # A window's logits at a time: they are larger than all the rest.
-            cut = states.detach().requires_grad_()
+            at_states = torch.empty_like(states)
             for row, window in enumerate(own):
-                value = loss(student.logits(cut[row]), self._lessons.logits(window), tokens[row])
-                (weight * value / len(windows)).backward()
-            states.backward(cut.grad)
+                cut = states[row].detach().requires_grad_()
+                logits, wanted = student.logits(cut), self._lessons.logits(window)
+                at_logits = loss_gradient(logits.detach(), wanted, tokens[row])
+                (at_states[row],) = torch.autograd.grad(logits, cut, at_logits)
+            states.backward(at_states * (weight / len(windows)))
         if student.team.size > 1:
             gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
             summed = student.team.total(parameters_to_vector(gradients))
