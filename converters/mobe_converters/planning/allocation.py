@@ -15,7 +15,12 @@ class Choice:
     shape: FactorShape | None
     widths: Widths
     bytes: int
-    loss: float
+    kl: float  # that it should add
+    risk: float = 1.0  # how many times that it counts, for harm that no prediction sees
+
+    @property
+    def loss(self) -> float:
+        return self.kl * self.risk
 
 
 def allocate(choices: Mapping[str, Sequence[Choice]], budget: int) -> dict[str, Choice]:

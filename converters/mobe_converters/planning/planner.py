@@ -150,8 +150,8 @@ class Planner:
         if shape and not self._is_factored:
             rough = _FACTORING_KL * self._fit_loss * price.factoring
             loss += rough * self._budget.loss_ratio(shape)
-        loss *= self._depth(matrix) * self._risk(matrix, widths.own)
-        return Choice(shape, widths, matrix.bytes(shape, widths), loss)
+        size, risk = matrix.bytes(shape, widths), self._risk(matrix, widths.own)
+        return Choice(shape, widths, size, loss * self._depth(matrix), risk)
 
     def _choices(
         self, shapes: Mapping[str, Iterable[FactorShape | None]], widths: Sequence[int]
@@ -187,7 +187,7 @@ class Planner:
         pairs = [(self.matrices[name], choice) for name, choice in chosen.items()]
         removed = sum(each.parameters(None) - each.parameters(way.shape) for each, way in pairs)
         read = sum(each.bytes_per_token(way.shape, way.widths) for each, way in pairs)
-        kl = sum(way.loss / self._risk(each, way.widths.own) for each, way in pairs)
+        kl = sum(way.kl for way in chosen.values())
         if precision not in DTYPES:
             kl += _ACTIVATION_DISTORTION * sum(p.rounding for p in self._prices.values())
         unplanned = self._unplanned(pairs[0][1].widths.own)

@@ -70,8 +70,7 @@ def round_whole(matrices: Stack, bits: int, whole: Weightings, room: Room) -> Ro
 def restored_gate(gate: Rounded) -> Rounded:
     """The best levels shrink weights by their distortion, and a neuron's firing by more."""
     distortion = grid(gate.bits).distortion
-    gain = 1 + _GATE_RESTORING * distortion / (1 - distortion)
-    return replace(gate, scale=(gate.scale.float() * gain).half())
+    return gate.times(torch.tensor([1 + _GATE_RESTORING * distortion / (1 - distortion)]))
 
 
 def _short_and_long(factors: Factors, pool_first: bool, whole: Weightings) -> list[Stack]:

@@ -83,6 +83,13 @@ class Rounded:
     def to(self, device: torch.device) -> Rounded:
         return Rounded(self.codes.to(device), self.scale.to(device), self.bits)
 
+    def times(self, gain: torch.Tensor) -> Rounded:
+        """`gain` ends in an axis of the rows, without their padding, or in one of 1."""
+        if gain.shape[-1] > 1:
+            gain = functional.pad(gain, (0, self.scale.shape[-2] - gain.shape[-1]), value=1)
+        scale = self.scale * gain.to(self.scale.device)[..., None]
+        return Rounded(self.codes, scale.to(self.scale.dtype), self.bits)
+
     def values(self) -> torch.Tensor:
         """In fp32, and turned back."""
         table, columns = grid(self.bits).levels.to(self.codes.device), self.codes.shape[-1]

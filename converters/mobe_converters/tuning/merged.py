@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from torch.nn import functional
 
 from mobe_converters.checkpoints.checkpoint import Checkpoint, DerivedCheckpoint
 from mobe_converters.checkpoints.linears import linears
@@ -46,13 +45,6 @@ class MergedCheckpoint(DerivedCheckpoint):
         return Factors(_scaled(stored.coefficients, own[..., None]), bases)
 
 
-def _rescaled(matrix: Rounded, gain: torch.Tensor) -> Rounded:
-    """`gain` ends in an axis of the rows, without their padding, or in one of 1."""
-    if gain.shape[-1] > 1:
-        gain = functional.pad(gain, (0, matrix.scale.shape[-2] - gain.shape[-1]), value=1)
-    return replace(matrix, scale=_scaled(matrix.scale, gain[..., None]))
-
-
 class MergedRounded(RoundedCheckpoint):
     """Its codes stay as they were."""
 
@@ -68,9 +60,9 @@ class MergedRounded(RoundedCheckpoint):
         for linear in linears(self, layer):
             if linear.name == name:
                 gains = [self._adjustments.gain(tensor, "rows") for tensor in linear.tensors]
-                return _rescaled(matrix, torch.cat(gains)[:, 0])
-        return _rescaled(matrix, self._adjustments.expert_gains(*matrix_place(name))[0])
+                return matrix.times(torch.cat(gains)[:, 0])
+        return matrix.times(self._adjustments.expert_gains(*matrix_place(name))[0])
 
     def rounded_pool(self, matrix: str) -> Rounded:
         gain = self._adjustments.expert_gains(*matrix_place(matrix))[1]
-        return _rescaled(super().rounded_pool(matrix), gain[0])
+        return super().rounded_pool(matrix).times(gain[0])
